@@ -1,60 +1,42 @@
-"""Files in format version 1 keep opening, and predict what they did when they were written.
+"""Files in format version 1 keep opening, and answer as they did when they were written."""
 
-Run this module to write the file of a kind that has none yet. Never replace an existing one.
-"""
+import importlib
+import pkgutil
 
-from pathlib import Path
-
-import numpy as np
 import pytest
 import torch
 
 import dubito
-from dubito import likelihoods, methods
-from dubito.nn import MLP
-
-FOLDER = Path(__file__).parent / "version-1"
-X = np.sin(np.arange(120.0) ** 2).reshape(60, 2)
-Y = X[:, 0] - X[:, 1] + 0.1 * np.cos(np.arange(60.0) ** 2)
-LABELS = (Y > 0).astype(int)
-TABLE = {"size": X[:, 0], "side": np.where(X[:, 1] > 0, "left", "right")}
+from dubito.core import storage
+from tests.saved.specimens import FOLDER, SPECIMENS, path_of
 
 
-def network(method, y=Y, likelihood=None):
-    return dubito.fit(MLP([2, 4, 1]), (X, y), likelihood or likelihoods.Gaussian(), method)
+def assert_same(found, expected):
+    if isinstance(expected, list | tuple):
+        for pair in zip(found, expected, strict=True):
+            assert_same(*pair)
+    elif isinstance(expected, str):
+        assert found == expected
+    else:
+        torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)
 
 
-def calibrated():
-    return dubito.calibrate(
-        network(methods.Ensemble(), LABELS, likelihoods.Bernoulli()), (X, LABELS)
-    )
+@pytest.mark.parametrize("name", SPECIMENS)
+def test_it_opens_and_answers_as_it_did(name):
+    specimen = SPECIMENS[name]
+    stored = dubito.load(path_of(name), specimen.network())
+    assert_same(specimen.ask(stored["model"]), stored["predicted"])
 
 
-KINDS = {
-    "regressor": lambda: dubito.BayesianRegressor(effort="quick").fit(TABLE, np.exp(2 * Y)),
-    "classifier": lambda: dubito.BayesianClassifier(effort="quick").fit(TABLE, LABELS),
-    "calibrated": calibrated,
-    "laplace": lambda: network(methods.Laplace(start=methods.MAP())),
-    "chains": lambda: network(methods.Microcanonical(draws=5)),
-    "mean-field": lambda: network(methods.MeanField()),
-    "swag": lambda: network(methods.SWAG()),
-    "gaussian-process": lambda: dubito.gp.fit(X, Y),
-}
+def test_every_file_is_questioned():
+    assert {path.stem for path in FOLDER.iterdir()} == set(SPECIMENS)
 
 
-def predict(model):
-    p = model.predict_distribution(TABLE) if hasattr(model, "schema_") else model.predict(X)
-    return torch.stack([p.mean, p.std]).double()
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_it_opens_and_predicts_as_it_did(kind):
-    stored = dubito.load(FOLDER / f"{kind}.safetensors")
-    torch.testing.assert_close(predict(stored["model"]), stored["predicted"], atol=1e-3, rtol=1e-3)
-
-
-if __name__ == "__main__":
-    for kind, fit in KINDS.items():
-        if not (path := FOLDER / f"{kind}.safetensors").exists():
-            model = fit()
-            dubito.save({"model": model, "predicted": predict(model)}, path)
+def test_every_kind_is_in_a_file():
+    for module in pkgutil.walk_packages(dubito.__path__, "dubito."):
+        if "@saved" in module.module_finder.find_spec(module.name).loader.get_source(module.name):
+            importlib.import_module(module.name)
+    kinds = {name for name, kind in storage._KINDS.items() if kind.__module__.startswith("dubito.")}
+    for path in FOLDER.iterdir():
+        kinds -= {entry["kind"] for entry in storage.SavedFile.open(path).content["objects"]}
+    assert not kinds, "Add a specimen to tests/saved/specimens.py, and run that module."
