@@ -92,7 +92,7 @@ def measure(area):
             "sizes": f"{_three(each.sizes, 9)} {each.unit}",
             "ms": _three(1000 * seconds for seconds in ours),
             "MiB": _three(round(value) for value in mib),
-            "growth": f"{math.log(ours[2] / ours[1]) / math.log(each.sizes[2] / each.sizes[1]):.1f}",
+            "growth": f"{math.log(ours[2] / ours[1], each.sizes[2] / each.sizes[1]):.1f}",
             "beside": each.against if each.is_peer else f"*{each.against}*",
             "speed": _three(speeds),
         }

@@ -82,7 +82,7 @@ def rmse(rows):
 def auroc(rows):
     (usual,), _, odd = numbers(rows)
     sides = np.arange(2 * rows) >= rows
-    return lambda: metrics.auroc(usual, odd), lambda: scores.roc_auc_score(sides, [*usual, *odd])
+    return lambda: metrics.auroc(usual, odd), lambda: scores.roc_auc_score(sides, np.r_[usual, odd])
 
 
 @feature("metrics.bootstrap", FEWER, peer="SciPy")
@@ -135,9 +135,8 @@ def correction(name, method):
         from sklearn.frozen import FrozenEstimator
 
         class Logits(ClassifierMixin, BaseEstimator):
-            classes_ = np.arange(10)
-
             def fit(self, x, y):
+                self.classes_ = np.arange(10)
                 return self
 
             def decision_function(self, x):
@@ -147,7 +146,7 @@ def correction(name, method):
 
         (logits, y), (new, _) = labels(rows), labels(rows, 1)
         once = [(np.arange(rows), np.arange(rows))]
-        theirs = CalibratedClassifierCV(FrozenEstimator(Logits()), method=method, cv=once)
+        theirs = CalibratedClassifierCV(FrozenEstimator(Logits().fit(logits, y)), method=method, cv=once)
 
         def ours():
             fitted = getattr(calibration, name).fit(Predictive.from_logits(logits), y)
@@ -190,7 +189,7 @@ def intervals(rows):
     from sklearn.linear_model import LinearRegression
 
     (mean,), (std,), y = numbers(rows)
-    x = mean[:, None]
+    x, y = mean[:, None].astype(float), y.astype(float)
     identity = LinearRegression().fit(x, mean)
 
     def ours():

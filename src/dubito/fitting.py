@@ -1,15 +1,15 @@
 """`dubito.fit`: from what the user has to a model, and from there to a posterior."""
 
 import os
-from numbers import Integral
 from typing import Any
 
 import torch
 from torch import nn
 
 from dubito.core.checkpoints import Checkpoint
-from dubito.core.checks import checked_rows, probe
+from dubito.core.checks import checked_device, checked_rows, probe
 from dubito.core.data import as_data
+from dubito.core.errors import check_kind, check_seed
 from dubito.core.identity import identify
 from dubito.core.likelihood import Likelihood
 from dubito.core.method import Method
@@ -17,7 +17,7 @@ from dubito.core.model import Model
 from dubito.core.network import Network
 from dubito.core.posterior import Posterior
 from dubito.core.prior import Prior
-from dubito.core.randomness import borrowed_global_state, derive
+from dubito.core.randomness import fitting_state
 from dubito.core.team import Team
 from dubito.core.weights import Uncertain
 from dubito.priors import Normal
@@ -72,11 +72,7 @@ def fit(
         device=device,
         progress=progress,
     )
-    with (
-        torch.inference_mode(False),
-        torch.no_grad(),
-        borrowed_global_state(derive(seed, "global"), model.network.device),
-    ):
+    with fitting_state(seed, model.network.device):
         if distributed and (team := Team.joined()).size > 1:
             model = _shared(model, method, team)
         if checkpoint is not None:
@@ -118,8 +114,7 @@ def build_model(
     prior = Normal() if prior is None else prior
     check_kind("likelihood", likelihood, Likelihood, "likelihoods.Gaussian()")
     check_kind("prior", prior, Prior, "priors.Normal()")
-    if not isinstance(seed, Integral):
-        raise TypeError(f"seed must be a whole number, got {seed!r}.")
+    check_seed(seed)
     train = as_data(data)
     held_out = None if validation is None else as_data(validation, "validation data")
     with torch.inference_mode(False):
@@ -130,17 +125,3 @@ def build_model(
         train = checked_rows(train, private, adapted)
         held_out = None if held_out is None else checked_rows(held_out, private, adapted)
         return Model(private, adapted, prior, train, held_out, int(seed), progress)
-
-
-def checked_device(device: torch.device | str | None) -> torch.device | None:
-    if device is None:
-        return None
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError) as error:
-        raise ValueError(f"Cannot use the device {device!r} ({error}). Try device='cpu'.") from None
-
-
-def check_kind(name: str, value: object, kind: type, example: str) -> None:
-    if not isinstance(value, kind):
-        raise TypeError(f"The {name} must be an instance such as {example}, got {value!r}.")

@@ -1,7 +1,6 @@
 """Split conformal sets of classes. NumPy does the work: its sorts and masks are vectorised."""
 
 import dataclasses
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, final
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from dubito.conformal.ranks import Ranked, as_parts, row_weights
 from dubito.conformal.ties import hash_rows, position_keys, uniform
-from dubito.core.errors import check_choice, check_count, check_level
+from dubito.core.errors import check_choice, check_count, check_level, check_nonnegative
 from dubito.core.predictive import Predictive, check_predictive, checked_targets
 from dubito.core.storage import saved
 
@@ -118,8 +117,7 @@ class Sets:
     def __post_init__(self) -> None:
         check_choice("score", self.score, ("threshold", "adaptive", "regularized"))
         check_count("free_classes", self.free_classes, 0)
-        if not 0 <= self.penalty < math.inf:
-            raise ValueError(f"penalty must be zero or more, got {self.penalty!r}.")
+        check_nonnegative("penalty", self.penalty)
 
     def __call__(self, predictive: Predictive, level: float = 0.9, weights: Any = None) -> Tensor:
         self._check(predictive)

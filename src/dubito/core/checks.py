@@ -10,6 +10,15 @@ from dubito.core.network import Network
 _RESIDENT_BYTES = 2**31  # larger tensors go to the network's device and type batch by batch
 
 
+def checked_device(device: torch.device | str | None) -> torch.device | None:
+    if device is None:
+        return None
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"Cannot use the device {device!r} ({error}). Try device='cpu'.") from None
+
+
 def probe(network: Network, data: Data) -> Probe:
     batch = data.sample[0].take(slice(2))
     with torch.no_grad():

@@ -48,3 +48,14 @@ def borrowed_global_state(seed: int, device: torch.device) -> Iterator[None]:
             with torch.cuda.device(gpu):
                 torch.cuda.manual_seed(seed)
         yield
+
+
+@contextmanager
+def fitting_state(seed: int, device: torch.device) -> Iterator[None]:
+    """What every fit runs under, whatever modes and random state its caller has."""
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        borrowed_global_state(derive(seed, "global"), device),
+    ):
+        yield

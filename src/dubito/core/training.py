@@ -84,10 +84,13 @@ def _finite(state: Sequence[Tensor]) -> bool:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Training(Method):
-    """The settings of every method that trains. Left at None, each follows the network and data.
+class Schedule:
+    """The settings of everything that trains. Left at None, each follows the model and the data.
 
-    A loader keeps its own batch size, unless it only slices tensors.
+    Args:
+        epochs: Passes over the data.
+        batch_size: Rows in a step. A loader keeps its own, unless it only slices tensors.
+        learning_rate: At its peak, before it falls to zero.
     """
 
     epochs: int | None = None
@@ -98,6 +101,11 @@ class Training(Method):
         check_count("epochs", self.epochs)
         check_count("batch_size", self.batch_size)
         check_positive("learning_rate", self.learning_rate)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training(Schedule, Method):
+    """A method that trains a network."""
 
     def steps(self, start: Start, state: Sequence[Tensor]) -> Iterator[Step]:
         """`training_steps` over a model's data, with these settings."""

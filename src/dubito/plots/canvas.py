@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from torch import is_tensor
 
 from dubito.core.inputs import as_tensor
 
@@ -26,6 +27,12 @@ def legend(ax: Axes) -> Axes:
     for text in ax.legend(frameon=False, fontsize="small").get_texts():
         text.set_parse_math(False)
     return ax
+
+
+def positions(values: Any) -> np.ndarray:
+    """Numbers or dates, to place along an axis."""
+    dates = np.asarray(getattr(values, "values", values)) if not is_tensor(values) else None
+    return dates.ravel() if dates is not None and dates.dtype.kind == "M" else flat(values)
 
 
 def flat(values: Any) -> np.ndarray:

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from dubito.core.errors import check_choice, check_count
 from dubito.core.predictive import Predictive, check_predictive, checked_targets
-from dubito.plots.canvas import ALERT, DATA, GUIDE, MODEL, canvas, flat, legend
+from dubito.plots.canvas import ALERT, DATA, GUIDE, MODEL, canvas, flat, legend, positions
 
 _MOST_POINTS = 600
 
@@ -22,10 +22,11 @@ def bands(
     *,
     ax: Axes | None = None,
 ) -> Axes:
-    """The mean, intervals and sampled functions along one input `x`, with any `observed` (x, y)."""
+    """The mean, intervals and sampled functions along one input `x` (numbers or dates), with any
+    `observed` (x, y)."""
     check_predictive(predictive, numbers="bands")
     check_count("functions", functions, 0)
-    across, mean = flat(x), flat(predictive.mean)
+    across, mean = positions(x), flat(predictive.mean)
     if not len(across) == len(mean) == len(predictive):
         raise ValueError(
             f"Bands need one x and one prediction a row; {len(predictive)} rows have "
@@ -41,7 +42,7 @@ def bands(
         ax.plot(across[order], flat(draw)[order], color=MODEL, alpha=0.45, linewidth=0.6)
     ax.plot(across[order], mean[order], color=MODEL, linewidth=2, label="mean")
     if observed is not None:
-        ax.plot(*map(flat, observed), ".", color=DATA, markersize=3, label="observed")
+        ax.plot(positions(observed[0]), flat(observed[1]), ".", color=DATA, markersize=3, label="observed")
     return legend(ax)
 
 

@@ -6,7 +6,7 @@ from typing import final
 
 from dubito.core.errors import check_level
 from dubito.core.model import Model
-from dubito.core.training import Training
+from dubito.core.training import Schedule, Training
 from dubito.methods.dropout.inserted import InsertedDropout
 from dubito.methods.dropout.masks import hard_mask, insertion_points
 from dubito.methods.dropout.own import survey
@@ -29,7 +29,7 @@ class MCDropout(Training):
 
     def __post_init__(self) -> None:
         # Zero epochs are allowed here alone.
-        MAP(
+        Schedule(
             epochs=self.epochs or None, batch_size=self.batch_size, learning_rate=self.learning_rate
         )
         if self.rate is not None:
