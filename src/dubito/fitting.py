@@ -78,7 +78,7 @@ def fit(
         if checkpoint is not None:
             folder = Checkpoint(checkpoint, identify(model, method), model.team)
             model = model.replace(checkpoint=folder)
-        return method.fit(model)
+        return method.fit(model.replace(skips_backbone=not method.varies_backbone))
 
 
 def _shared(model: Model, method: Method, team: Team) -> Model:

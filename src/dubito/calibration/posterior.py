@@ -11,10 +11,11 @@ from torch import Tensor
 
 from dubito.calibration.default import LEAST_TO_SPLIT, Calibration, choose_rows
 from dubito.conformal import row_keys
+from dubito.core.backbone import head_inputs
 from dubito.core.data import TensorData, as_data, input_batches
 from dubito.core.errors import check_level
 from dubito.core.inputs import Inputs, check_columns, count_rows
-from dubito.core.posterior import Evidence, Posterior
+from dubito.core.posterior import Evidence, NetworkPosterior, Posterior
 from dubito.core.predictive import Predictive
 from dubito.core.randomness import borrowed_global_state
 from dubito.core.storage import saved
@@ -43,9 +44,10 @@ class CalibratedPosterior(Posterior):
             # In the same pass as the predictions, since a loader may shuffle or be read only once.
             for batch in filter(count_rows, input_batches(x)):
                 keys.append(row_keys(batch))
+                shortened = _shortened(self.uncalibrated, batch)
                 if self.views and self.detector:
-                    flags.append(self.detector(self.views(batch)))
-                yield batch
+                    flags.append(self.detector(self.views(batch, shortened)))
+                yield shortened
 
         raw = _predict(self.uncalibrated, watched(), draws)
         device = raw.blocks[0].summary.center.device
@@ -55,7 +57,7 @@ class CalibratedPosterior(Posterior):
     def unfamiliarity(self, x: Any) -> Tensor:
         """The score behind `unfamiliar`, for each row. Higher is less familiar."""
         if self.views and self.detector:
-            return torch.cat([self.detector.score(self.views(batch)) for batch in input_batches(x)])
+            return torch.cat([self.detector.score(self.views(b, b)) for b in input_batches(x)])
         assert self.calibration.detector
         return self.calibration.detector.score(self.uncalibrated.predict(x))
 
@@ -121,9 +123,10 @@ def calibrate(
             targets.append(batch.y)
             keys.append(row_keys(batch.x))
             rows, start = slice(start, start + batch.rows), start + batch.rows
+            shortened = _shortened(posterior, batch.x)
             if views:
-                seen.append([(view[kept[rows]], view[others[rows]]) for view in views(batch.x)])
-            yield batch.x
+                seen.append([(v[kept[rows]], v[others[rows]]) for v in views(batch.x, shortened)])
+            yield shortened
 
     with borrowed_global_state(seed, torch.device("cpu")):  # a loader draws from it
         raw = _predict(posterior, watched(), None)
@@ -136,6 +139,13 @@ def calibrate(
     joined = [list(map(torch.cat, zip(*view, strict=True))) for view in zip(*seen, strict=True)]
     detector = Detector.fit([view[0] for view in joined], [v[1] for v in joined], false_alarms)
     return CalibratedPosterior(posterior, calibration, views, detector)
+
+
+def _shortened(posterior: Posterior, x: Inputs) -> Inputs:
+    """Inputs from which both the prediction and the features follow, with any backbone run."""
+    if not isinstance(posterior, NetworkPosterior) or posterior.varies_backbone:
+        return x
+    return head_inputs(posterior.network, x) or x
 
 
 def _predict(posterior: Posterior, batches: Iterator[Inputs], draws: int | None) -> Predictive:

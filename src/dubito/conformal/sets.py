@@ -11,7 +11,13 @@ from torch import Tensor
 
 from dubito.conformal.ranks import Ranked, as_parts, row_weights
 from dubito.conformal.ties import hash_rows, position_keys, uniform
-from dubito.core.errors import check_choice, check_count, check_level, check_nonnegative
+from dubito.core.errors import (
+    UnavailableError,
+    check_choice,
+    check_count,
+    check_level,
+    check_nonnegative,
+)
 from dubito.core.predictive import Predictive, check_predictive, checked_targets
 from dubito.core.storage import saved
 
@@ -133,6 +139,19 @@ class Sets:
             self._select(chunk, limits, mask[chunk.span])
         shaped = torch.from_numpy(mask).view(len(predictive), *first.shape[1:], self.classes)
         return shaped.to(first.class_scores(slice(0)).device)
+
+    def with_ties(self, predictive: Predictive, level: float = 0.9) -> Tensor:
+        """The sets with every tie kept, which needs no random numbers and so can be exported."""
+        if self.score != "threshold":
+            raise UnavailableError(
+                f"Sets with score={self.score!r} are randomised, so they cannot be exported. "
+                "Calibrate with score='threshold', or leave 'prediction_set' out of `outputs`."
+            )
+        log_probs = predictive.log_probs
+        inside = -log_probs <= torch.from_numpy(self._limits(level, None)).to(log_probs)
+        classes = torch.arange(self.classes, device=log_probs.device)
+        top = classes == log_probs.argmax(-1, keepdim=True)
+        return inside if self.allow_empty else inside | top
 
     def _limits(self, level: float, weights: np.ndarray | None) -> np.ndarray:
         limits = np.stack([ranked.threshold(level, weights) for ranked in self.ranked], -1)

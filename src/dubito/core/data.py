@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from numbers import Real
 from typing import Any
 
 import torch
@@ -20,7 +21,15 @@ from torch.utils.data import (
     default_collate,
 )
 
-from dubito.core.inputs import Inputs, as_inputs, as_tensor, check_finite, count_rows, take_rows
+from dubito.core.inputs import (
+    Inputs,
+    as_inputs,
+    as_tensor,
+    check_finite,
+    count_rows,
+    row_tensors,
+    take_rows,
+)
 from dubito.core.randomness import borrowed_global_state, stream
 
 SAMPLE_ROWS = 1024
@@ -77,6 +86,10 @@ class Data(ABC):
     def generators(self) -> list[torch.Generator]:
         """The user's own, if a pass draws from any."""
         return []
+
+    def repeats(self) -> bool:
+        """Whether every pass gives the same rows, as far as a few of them tell."""
+        return True
 
     def count_batches(self, size: int) -> int:
         return math.ceil(self.rows / size)
@@ -158,6 +171,21 @@ class LoadedData(Data):
         found = (getattr(owner, "generator", None) for owner in owners)
         return [generator for generator in found if isinstance(generator, torch.Generator)]
 
+    def repeats(self) -> bool:
+        loader = self.source if isinstance(self.source, DataLoader) else None
+        rows: Any = self.source if loader is None else loader.dataset
+        if loader is None and not isinstance(rows, Dataset):
+            return isinstance(rows, list)  # of batches
+        if not hasattr(rows, "__getitem__") or isinstance(rows, IterableDataset):
+            return False
+        if loader and (not loader.batch_size or type(loader.sampler) not in _PLAIN_SAMPLERS):
+            return False
+        collate, count = loader.collate_fn if loader else default_collate, min(16, self.rows)
+        with borrowed_global_state(0, _CPU):
+            reads = [_checked(collate([rows[i] for i in range(count)]), self.name) for _ in "12"]
+        first, second = ([*row_tensors(x), y] for x, y in reads)
+        return all(map(torch.equal, first, second))
+
     def count_batches(self, size: int) -> int:
         return super().count_batches(size) if self.batch_size is None else self._count
 
@@ -183,6 +211,8 @@ def as_data(data: Any, name: str = "data") -> Data:
         return TensorData(*_checked(data.dataset.tensors, name), batch_size=data.batch_size)
     if type(data) is TensorDataset:
         data = data.tensors
+    if isinstance(data, list) and data and _is_one_row(data[0]):
+        data = Subset(data, range(len(data)))  # type: ignore[arg-type]
     if isinstance(data, tuple | Mapping) or _is_listed_pair(data):
         return TensorData(*_checked(data, name))
     if isinstance(data, Iterator):
@@ -208,6 +238,8 @@ def input_batches(x: Any) -> Iterator[Inputs]:
     elif isinstance(x, list) and not any(hasattr(part, "shape") for part in _leaves(x[:1])):
         items = [x]  # nested lists of numbers
     else:
+        rows = isinstance(x, list) and _is_one_row(x[0])
+        x = DataLoader(x, 256) if rows else x  # type: ignore[arg-type]
         items = (_split(item)[0] for item in _drawn_in_private(x))
     for number, item in enumerate(items):
         inputs = as_inputs(item)
@@ -231,6 +263,12 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 def _is_listed_pair(data: Any) -> bool:
     return isinstance(data, list) and len(data) == 2 and hasattr(data[1], "__array__")
+
+
+def _is_one_row(item: Any) -> bool:
+    """Whether an item of a list is a row with a single target, and so no batch."""
+    y = _split(item)[1] if isinstance(item, tuple | Mapping) else None
+    return isinstance(y, Real) or getattr(y, "ndim", None) == 0
 
 
 def _is_plain_loader(data: Any) -> bool:

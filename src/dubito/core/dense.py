@@ -25,6 +25,7 @@ def dense_draws(layers: Sequence[Layer], weights: Tensor, x: Tensor, at_once: in
     """As `dense_outputs`, in bounded memory: by the fused kernel for several draws of a small
     network, and otherwise `at_once` draws at a time."""
     small = len(weights) > 1 and weights.shape[1] <= _FUSED_WEIGHTS
+    small = small and not torch.compiler.is_exporting()
     if small and weights.is_cpu and weights.dtype == torch.float32 and not torch.is_grad_enabled():
         from dubito.fused.forward import outputs
 

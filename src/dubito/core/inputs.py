@@ -35,13 +35,22 @@ def as_tensor(value: Any, name: str) -> Tensor:
 def as_inputs(x: Any) -> Inputs:
     """Turn arrays into tensors, and check that all have the same number of rows."""
 
-    def argument(value: Any) -> Any:
-        setting = value is None or isinstance(value, bool | int | float | str)
-        return value if setting else as_tensor(value, "inputs")
+    def argument(value: Any, name: str | None = None) -> Any:
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        try:
+            return as_tensor(value, "inputs")
+        except TypeError:
+            if name is None:
+                raise
+            raise TypeError(
+                f"The input {name!r} does not hold numbers. Every key but 'labels' is passed to "
+                "the network, so drop the key, or encode it as numbers."
+            ) from None
 
     inputs: Inputs
     if isinstance(x, Mapping):
-        inputs = {name: argument(value) for name, value in x.items()}
+        inputs = {name: argument(value, name) for name, value in x.items()}
     elif isinstance(x, tuple):
         inputs = tuple(map(argument, x))
     else:
@@ -80,6 +89,8 @@ def take_rows(x: Inputs, rows: slice | Tensor) -> Inputs:
 
 
 def check_finite(x: Inputs, name: str, where: str = "") -> None:
+    if torch.compiler.is_exporting():  # a graph cannot raise
+        return
     for tensor in row_tensors(x):
         # A sum allocates nothing, and is finite unless an entry is not, or it overflows.
         if not tensor.is_floating_point() or tensor.sum().isfinite():

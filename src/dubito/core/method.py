@@ -11,5 +11,11 @@ from dubito.core.posterior import Posterior
 class Method(ABC):
     """A frozen dataclass of settings, every one with a default, checked in `__post_init__`."""
 
+    @property
+    def varies_backbone(self) -> bool:
+        """Whether layers before the uncertain weights must run anew at each step."""
+        parts = vars(self).values()
+        return any(part.varies_backbone for part in parts if isinstance(part, Method))
+
     @abstractmethod
     def fit(self, model: Model) -> Posterior: ...

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from dubito.core import initialization
+from dubito.core.backbone import after_backbone
 from dubito.core.checkpoints import Checkpoint
 from dubito.core.data import Batch, Data
 from dubito.core.dense import dense_outputs
@@ -81,6 +82,7 @@ class Model:
     begun: Start | None = None  # set for a member of an ensemble, whose start is already chosen
     team: Team = dataclasses.field(default_factory=Team, kw_only=True)  # all that hold this model
     checkpoint: Checkpoint | None = dataclasses.field(default=None, kw_only=True)
+    skips_backbone: bool = dataclasses.field(default=False, kw_only=True)  # from `start` on
 
     @cached_property
     def size(self) -> int:
@@ -153,6 +155,8 @@ class Model:
         where the network is untrained, and are perturbed copies elsewhere."""
         if self.begun is not None and members == 1:
             return dataclasses.replace(self.begun, model=self)
+        if self.skips_backbone:
+            return self._of_head.start(members, reinitialize)
         layout, present = self.network.layout, self.network.weights
         unskilled = reinitialize or self.skill < _SKILLED
         fresh = [bool(reinitialize)] * len(layout)
@@ -186,6 +190,15 @@ class Model:
         theta = torch.cat([weights, model.initial_noise(present).expand(members, -1)], 1)
         statistics = {n: s.expand(members, *s.shape).clone() for n, s in network.statistics.items()}
         return Start(model, theta, statistics, tuple(fresh))
+
+    @cached_property
+    def _of_head(self) -> "Model":
+        """The same model, on rows that have been through any fixed backbone."""
+        data = after_backbone(self.network, self.data, self.progress)
+        if data is None:
+            return self.replace(skips_backbone=False)
+        held_out = self.validation and after_backbone(self.network, self.validation, self.progress)
+        return self.replace(data=data, validation=held_out or self.validation, skips_backbone=False)
 
     def initial_noise(self, weights: Tensor) -> Tensor:
         if not self.likelihood.noise_size:
@@ -304,10 +317,8 @@ class Model:
         self, theta: Tensor, batch: Batch, scale: float, layers: list[Layer]
     ) -> tuple[Tensor, Tensor]:
         leaf = theta.detach().requires_grad_()
-        x = self.network.prepare(batch.x).reshape(batch.rows, -1)
-        outputs = dense_outputs(layers, leaf, x).reshape(
-            len(theta), batch.rows, *self._output_shape
-        )
+        outputs = dense_outputs(layers, leaf, self.network.matrix(batch.x))
+        outputs = outputs.reshape(len(theta), batch.rows, *self._output_shape)
         value = scale * self.batch_log_likelihood(outputs, batch, self.split(leaf)[1])
         return value.detach(), torch.autograd.grad(value.sum(), leaf)[0]
 

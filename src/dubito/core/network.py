@@ -23,6 +23,8 @@ from dubito.core.tracing import Call, Trace, trace
 from dubito.core.weights import Uncertain, Weight, lay_out, select
 from dubito.fused.spec import Layer
 
+HEAD_INPUT = "head input"  # see `backbone.py`; no module has such a keyword
+
 Statistics = Mapping[str, Tensor]  # buffers that training moves, such as batch norm's
 
 # The user's module while a file is being loaded.
@@ -39,6 +41,7 @@ class _Shared:
     lock: Any = dataclasses.field(default_factory=threading.RLock)
     training: bool | None = None
     vmap_works: bool = True
+    head: Any = None  # False once none has been found
     traces: dict[Any, Trace] = dataclasses.field(default_factory=dict)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -66,7 +69,7 @@ class Network:
         self.dtype = reduce(torch.promote_types, (p.dtype for p in floats), torch.float32)
         self.statistics: dict[str, Tensor] = {}
         self.replaced = False  # whether a posterior holds all that it needs of uncertain weights
-        self._shared = _Shared()
+        self.shared = _Shared()
         self.recurrent_rates = {
             m: m.dropout for m in self.module.modules() if isinstance(m, nn.RNNBase)
         }
@@ -85,7 +88,7 @@ class Network:
         self._sizes = [weight.size for weight in self.layout]
         self.size = sum(self._sizes)
         self._slots = [[self._owner(name) for name in weight.names] for weight in self.layout]
-        self._shared.training = None
+        self.shared.training = None
         present = [self.module.get_parameter(name) for name in names]
         flat = [parameter.detach().flatten().to(self.dtype) for parameter in present]
         self.weights = torch.cat(flat) if flat else torch.empty(0, device=self.device)
@@ -122,6 +125,11 @@ class Network:
             lambda t: t.to(self.device, self.input_dtype if t.is_floating_point() else None), x
         )
 
+    def matrix(self, x: Inputs) -> Tensor:
+        """The one input of a plain chain of layers, prepared and flattened to (rows, inputs)."""
+        (tensor,) = row_tensors(self.prepare(x))
+        return tensor.reshape(len(tensor), -1)
+
     @contextmanager
     def bound(
         self,
@@ -143,7 +151,7 @@ class Network:
             swaps.append(
                 (owner._buffers, attribute, tensor if own or not training else tensor.clone())
             )
-        with self._shared.lock:
+        with self.shared.lock:
             self._set_mode(training)
             before = [store[key] for store, key, _ in swaps]
             try:
@@ -155,9 +163,9 @@ class Network:
                     store[key] = tensor
 
     def _set_mode(self, training: bool) -> None:
-        if self._shared.training is training:
+        if self.shared.training is training:
             return
-        self._shared.training = training
+        self.shared.training = training
         self.module.train(training)
         uncertain = {owner for slots in self._slots for owner, _ in slots}
         everything = len(self.layout) == len(list(self.module.parameters()))
@@ -177,6 +185,8 @@ class Network:
         return output.to(self.dtype)
 
     def _forward(self, x: Inputs) -> Tensor:
+        if isinstance(x, dict) and HEAD_INPUT in x:
+            return self.shared.head(x[HEAD_INPUT])
         if isinstance(x, dict):
             result = self.module(**x)
         else:
@@ -199,7 +209,7 @@ class Network:
         """What the module computes on inputs like these."""
         shapes = ((tensor.shape[1:], tensor.is_floating_point()) for tensor in row_tensors(x))
         key = (training, tuple(x) if isinstance(x, dict) else type(x), *shapes)
-        if key not in self._shared.traces:
+        if key not in self.shared.traces:
             example = self.prepare(take_rows(x, torch.arange(2) % count_rows(x)))
             with (
                 torch.no_grad(),
@@ -208,14 +218,14 @@ class Network:
             ):
                 parameters = dict(self.module.named_parameters())
                 try:
-                    self._shared.traces[key] = trace(self._forward, example, parameters)
+                    self.shared.traces[key] = trace(self._forward, example, parameters)
                 except (RuntimeError, IndexError) as error:
                     seen = [f"{tuple(t.shape[1:])} {t.dtype}" for t in row_tensors(x)]
                     raise ValueError(
                         f"The network fails on rows of shape {', '.join(seen)}: {error}. "
                         "Give inputs as the network itself takes them, with the rows first."
                     ) from error
-        return self._shared.traces[key]
+        return self.shared.traces[key]
 
     def dense_layers(self, x: Inputs, training: bool = False) -> list[Layer] | None:
         """The layers, if the module is a plain chain of them and all its weights are uncertain."""
@@ -230,6 +240,11 @@ class Network:
             for layer, weight, bias in chain
         ]
 
+    def used_size(self, x: Inputs) -> int:
+        """How many parameters a pass over such inputs reads, uncertain or not."""
+        used = {name for call in self.trace(x).calls for name in call.weights}
+        return sum(p.numel() for name, p in self.module.named_parameters() if name in used)
+
     def block_rows(self, x: Inputs, draws: int = 1) -> int:
         """How many rows to predict at a time."""
         seen = self.trace(x)
@@ -241,7 +256,7 @@ class Network:
         """Map weights (draws, size) and statistics (draws, ...) to (draws, rows, ...)."""
         x, rows = self.prepare(x), count_rows(x)
         if layers := self.dense_layers(x):
-            joined = dense_draws(layers, weights, x.reshape(rows, -1), self._draws_at_once(x))
+            joined = dense_draws(layers, weights, self.matrix(x), self._draws_at_once(x))
             return joined.reshape(len(weights), rows, *self.trace(x).output_shape)
 
         def one(vector: Tensor, own: Statistics | None = None) -> Tensor:
@@ -257,11 +272,11 @@ class Network:
         at_once = min(len(draws), self._draws_at_once(x), 2**26 // self.size)
         later = self._varying_calls(x)[1:]
         slow = any(word in call.name for call in later for word in _SLOW_UNDER_VMAP)
-        if at_once > 1 and self._shared.vmap_works and not slow:
+        if at_once > 1 and self.shared.vmap_works and not slow:
             try:  # This runs the layers before the first uncertain weight only once.
                 return torch.vmap(one, chunk_size=at_once)(draws)
             except RuntimeError:  # data-dependent control flow, or an operation with no rule
-                self._shared.vmap_works = False
+                self.shared.vmap_works = False
         return torch.stack([one(draw) for draw in draws])
 
     def _draws_at_once(self, x: Inputs) -> int:
@@ -308,7 +323,7 @@ class Network:
         )
 
     def saved_state(self) -> dict[str, Any]:
-        with self._shared.lock:
+        with self.shared.lock:
             return {
                 "module": self.module if is_saved(type(self.module)) else None,
                 "uncertain": [weight.name for weight in self.layout],

@@ -100,6 +100,11 @@ class NetworkPosterior(Posterior):
             self.network.outputs(weights, x, statistics), noise
         )
 
+    @property
+    def varies_backbone(self) -> bool:
+        """Whether draws differ in the layers before the uncertain weights."""
+        return False
+
     def block_rows(self, x: Inputs, draws: int) -> int:
         return self.network.block_rows(x, draws)
 
@@ -176,6 +181,10 @@ class MixedPosterior(NetworkPosterior):
     def forecaster(self, draws: int) -> Callable[[Inputs], Forecast]:
         each = [m.forecaster(math.ceil(draws / len(self.members))) for m in self.members]
         return lambda x: MixedForecast([forecast(x) for forecast in each])
+
+    @property
+    def varies_backbone(self) -> bool:
+        return any(member.varies_backbone for member in self.members)
 
     def block_rows(self, x: Inputs, draws: int) -> int:
         return min(member.block_rows(x, draws) for member in self.members)

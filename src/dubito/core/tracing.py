@@ -12,7 +12,7 @@ from dubito.core.inputs import Inputs, count_rows, row_tensors
 from dubito.fused.spec import Activation, Layer
 
 _QUERIES = {"__get__", "size", "dim", "len", "numel", "is_floating_point", "is_contiguous"}
-_RESHAPES = {"view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous", "float", "to"}
+RESHAPES = {"view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous", "float", "to"}
 _DEFAULT_OPTIONS: dict[str, Any] = {"approximate": "none", "alpha": 1, "beta": 1, "threshold": 20}
 
 
@@ -80,7 +80,8 @@ class _Recorder(TorchFunctionMode):
         self.flows = {id(tensor): (frozenset[str](), "") for tensor in row_tensors(x)}
         self.alive: list[Tensor] = []  # so that no id is reused
         self.chain: list[tuple[Layer, str, str | None]] = []
-        self.tip = x if isinstance(x, Tensor) and x.is_floating_point() else None
+        first, *others = row_tensors(x)
+        self.tip = first if first.is_floating_point() and not others else None
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -105,7 +106,7 @@ class _Recorder(TorchFunctionMode):
         if not flows[0][0]:
             self.first |= weights & self.matrices
         nearest = weights & self.matrices or frozenset[str]().union(*(f[0] for f in flows))
-        operation = flows[0][1] if name in _RESHAPES else name
+        operation = flows[0][1] if name in RESHAPES else name
         self.flows.update({id(tensor): (nearest, operation) for tensor in outputs})
         self.calls.append(Call(name, weights, sum(t.numel() for t in outputs) // self.rows))
 
@@ -114,7 +115,7 @@ class _Recorder(TorchFunctionMode):
             return False
         if not isinstance(result, Tensor) or result.dtype != self.tip.dtype:
             return False
-        if name in _RESHAPES:
+        if name in RESHAPES:
             return result.shape[:1] == (self.rows,)
         if name == "dropout":
             return options.get("training") is False or options.get("p") == 0

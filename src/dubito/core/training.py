@@ -155,7 +155,7 @@ def default_batch_size(start: Start) -> int:
 
 
 def _default_epochs(start: Start, per_epoch: int) -> int:
-    parameters = sum(p.numel() for p in start.model.network.module.parameters())
+    parameters = start.model.network.used_size(start.model.example)
     steps = 2000 if parameters < 10**5 else 1000 if parameters < 10**7 else 200
     passes = 10 if all(start.fresh) else 2
     return math.ceil(max(steps, min(passes * per_epoch, 50_000)) / per_epoch)

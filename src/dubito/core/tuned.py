@@ -34,7 +34,7 @@ class TunedPath:
         head, y, change_of_units = form
         size = network.size + likelihood.noise_size
         flat = GroupedNormal(np.zeros((1, size)), np.zeros(size), np.full(size, -1), 1.0, 1.0)
-        x = network.prepare(data.whole.x).reshape(data.rows, -1)
+        x = network.matrix(data.whole.x)
         counts = None if data.whole.weights is None else data.whole.weights.numpy()
         total = data.rows if counts is None else float(counts.sum())
         return cls(

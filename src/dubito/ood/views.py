@@ -35,7 +35,8 @@ class Views:
             PointNetwork(self.posterior) if isinstance(self.posterior, NetworkPosterior) else None
         )
 
-    def __call__(self, x: Inputs) -> list[Tensor]:
+    def __call__(self, x: Inputs, shortened: Inputs) -> list[Tensor]:
+        """`shortened` is x itself, or x after the network's backbone."""
         inputs = _measured(self.posterior, x)
         if len(inputs) != len(self.shapes):
             raise ValueError(
@@ -43,7 +44,7 @@ class Views:
                 f"{len(self.shapes)}. Give inputs of the same kinds as when calibrating."
             )
         # The network goes first, since it says best what is wrong with an input.
-        features = [] if self._network is None else [self._features(self._network, x)]
+        features = [] if self._network is None else [self._features(self._network, shortened)]
         device = (features or inputs)[0].device
         pairs = zip(inputs, self.shapes, strict=True)
         return [_pooled(tensor, shape).to(device) for tensor, shape in pairs] + features

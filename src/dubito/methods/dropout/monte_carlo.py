@@ -35,6 +35,10 @@ class MCDropout(Training):
         if self.rate is not None:
             check_level("rate", self.rate)
 
+    @property
+    def varies_backbone(self) -> bool:
+        return self.rate is None
+
     def fit(self, model: Model) -> DropoutPosterior:
         if self.epochs == 0 and (model.skill <= 0 or self.reinitialize):
             raise ValueError(

@@ -64,6 +64,10 @@ class DropoutPosterior(RescaledPosterior):
             return relaxed_mask(uniform, uniform.new_tensor(rate).logit())
         return hard_mask(uniform, rate)
 
+    @property
+    def varies_backbone(self) -> bool:
+        return self.own_layers
+
     def surroundings(self, n: int) -> Callable[[Tensor], AbstractContextManager[Any]]:
         if self.own_layers:
             return OwnDropout(self.network, n, self.seed).draw

@@ -64,7 +64,7 @@ class Factorized(Variational):
 def _choose(model: Model) -> EstimatorName:
     """Noise for each row doubles the cost of a layer, which pays only if the uncertain layers are
     a small part of the network: a last layer, or adapters."""
-    parameters = sum(p.numel() for p in model.network.module.parameters())
+    parameters = model.network.used_size(model.example)
     return "local" if 10 * model.network.size <= parameters else "reparameterized"
 
 

@@ -64,7 +64,7 @@ def count_targets(model: Model) -> int:
 
 def row_work(model: Model) -> int:
     """Roughly, the multiplications of a forward pass over one row."""
-    parameters = sum(p.numel() for p in model.network.module.parameters())
+    parameters = model.network.used_size(model.example)
     return parameters + 16 * model.network.trace(model.example).total
 
 

@@ -1,0 +1,130 @@
+"""Running a fixed backbone once, where only a head after it is uncertain.
+
+The backbone's outputs become inputs of the form {HEAD_INPUT: tensor}. `Network` takes those in
+place of the real ones, so a method or a posterior need not know which it has been given.
+"""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dubito.core.data import Data, TensorData
+from dubito.core.inputs import Inputs, count_rows, take_rows
+from dubito.core.network import HEAD_INPUT, Network
+from dubito.core.progress import progress_bar
+from dubito.core.randomness import borrowed_global_state
+from dubito.core.tracing import RESHAPES
+
+_MOST_BYTES = 2**31  # of the backbone's outputs, for all rows
+
+
+@dataclass(frozen=True)
+class Head:
+    entry: nn.Module  # whose input is the backbone's output
+    module: nn.Module  # all that runs from there
+    shape: tuple[int, ...] | None = None  # that the network then gives to a row's outputs
+
+    def __call__(self, features: Tensor) -> Tensor:
+        outputs = self.module(features)
+        return outputs if self.shape is None else outputs.reshape(-1, *self.shape)
+
+
+def head_inputs(network: Network, x: Inputs, rows: int = 0) -> Inputs | None:
+    """What the head reads of x. None if there is no head, or if that is too much to hold for
+    `rows` rows in all."""
+    if isinstance(x, dict) and HEAD_INPUT in x:
+        return None
+    with torch.no_grad(), network.bound():
+        if network.shared.head is None:
+            network.shared.head = _find(network, x) or False
+        if not (head := network.shared.head):
+            return None
+        parts, size = [], network.block_rows(x)
+        for first in range(0, count_rows(x), size):
+            part = _features(network, head.entry, take_rows(x, slice(first, first + size)))
+            if part is None or part[0].nbytes * max(rows, count_rows(x)) > _MOST_BYTES:
+                return None
+            parts.append(part)
+    return {HEAD_INPUT: torch.cat(parts)}
+
+
+def after_backbone(network: Network, data: Data, progress: bool | None) -> Data | None:
+    """The same rows as the head reads them, if it has a backbone, they can be held, and no
+    augmentation changes them from pass to pass."""
+    few = take_rows(data.sample[0].x, slice(2))
+    if head_inputs(network, few, data.rows) is None or not data.repeats():
+        return None
+    columns: list[tuple[Any, ...]] = []
+    with (
+        progress_bar("Backbone", data.rows, progress) as advance,
+        borrowed_global_state(0, network.device),  # a loader draws from it
+    ):
+        for batch in data.batches(network.block_rows(few)):
+            if (x := head_inputs(network, batch.x, data.rows)) is None:
+                return None
+            columns.append((x[HEAD_INPUT], batch.y.to(network.device), batch.weights))
+            if any(columns[0][k].shape[1:] != columns[-1][k].shape[1:] for k in (0, 1)):
+                return None  # sequences, padded batch by batch
+            advance(batch.rows)
+    x, y, weights = (None if c[0] is None else torch.cat(c) for c in zip(*columns, strict=True))
+    assert y is not None
+    return TensorData({HEAD_INPUT: x}, y, weights, data.batch_size)
+
+
+def _find(network: Network, x: Inputs) -> Head | None:
+    """The innermost submodule, or end of a `Sequential`, that does all that the network does from
+    its first uncertain weight on."""
+    x, uncertain = take_rows(x, torch.arange(2) % count_rows(x)), {w.name for w in network.layout}
+    fixed = {name for name, _ in network.module.named_parameters()} - uncertain
+    calls = network.trace(x).calls
+    first = next((i for i, call in enumerate(calls) if call.weights & uncertain), 0)
+    if not any(call.weights & fixed for call in calls[:first]):
+        return None
+    wanted = [(call.name, call.weights) for call in calls[first:] if call.name not in RESHAPES]
+    outputs = network.call(x)
+    for entry, module in _candidates(network):
+        if (features := _features(network, entry, x)) is None:
+            continue
+        given = network.prepare({HEAD_INPUT: features.clone()})
+        own = module(given[HEAD_INPUT]) if torch.equal(given[HEAD_INPUT], features) else None
+        if not isinstance(own, Tensor) or not torch.equal(own.flatten(), outputs.flatten()):
+            continue
+        head = Head(entry, module, None if own.shape == outputs.shape else outputs.shape[1:])
+        network.shared.head = head
+        alone = network.trace(given)
+        seen = [(call.name, call.weights) for call in alone.calls if call.name not in RESHAPES]
+        # Equal values are not enough: a clamp after the head may do nothing to these rows.
+        same = seen[-len(wanted) :] == wanted and torch.equal(given[HEAD_INPUT], features)
+        return head if same and 2 * alone.total <= network.trace(x).total else None
+    return None
+
+
+def _candidates(network: Network) -> Iterator[tuple[nn.Module, nn.Module]]:
+    paths = [name.split(".") for weight in network.layout for name in weight.names]
+    common = os.path.commonprefix([path[:-1] for path in paths])
+    for depth in range(len(common), -1, -1):
+        module = network.module.get_submodule(".".join(common[:depth]))
+        if type(module).forward is nn.Sequential.forward:
+            children, names = list(module._modules), {path[depth] for path in paths}
+            tail = list(module)[min(map(children.index, names), default=0) :]  # type: ignore[call-overload]
+            yield tail[0], nn.Sequential(*tail)
+        elif depth:
+            yield module, module
+
+
+def _features(network: Network, entry: nn.Module, x: Inputs) -> Tensor | None:
+    """The entry's input, if it is called once with one tensor of floats, which has the rows."""
+    seen: list[Tensor | None] = []
+
+    def keep(_: nn.Module, arguments: tuple, options: dict) -> None:
+        lone = len(arguments) == 1 and not options and isinstance(arguments[0], Tensor)
+        seen.append(arguments[0].clone() if lone else None)
+
+    with entry.register_forward_pre_hook(keep, prepend=True, with_kwargs=True):
+        network.call(x)
+    usable = len(seen) == 1 and seen[0] is not None and seen[0].is_floating_point()
+    return seen[0] if usable and seen[0].shape[:1] == (count_rows(x),) else None  # type: ignore[union-attr]
