@@ -1,6 +1,7 @@
 """The manual's Python examples run, and its relative links lead somewhere."""
 
 import re
+import shlex
 import sys
 import textwrap
 import types
@@ -10,6 +11,8 @@ from urllib.parse import unquote, urlsplit
 import pytest
 import torch
 from markdown_it import MarkdownIt
+
+from dubito.cli import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -68,6 +71,20 @@ def name(page):
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_examples(page, monkeypatch)
+
+
+def test_the_quick_start_at_the_shell(tmp_path, monkeypatch):
+    page = ROOT / "docs" / "start" / "shell.md"
+    monkeypatch.chdir(tmp_path)
+    run_examples(page, monkeypatch)
+    for token in parse(page):
+        if token.type == "fence" and token.info == "sh":
+            with pytest.raises(SystemExit, match=r"^0$"):
+                main(shlex.split(token.content)[1:])
+    header, *rows = (tmp_path / "predictions.csv").read_text(encoding="utf-8").splitlines()
+    assert len(rows) == 102
+    assert all(column in header for column in ["age", "prediction", "lower", "unfamiliar"])
+    assert (tmp_path / "report.html").stat().st_size > 0
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "benchmarks" / "README.md"], ids=name)
