@@ -146,7 +146,9 @@ def correction(name, method):
 
         (logits, y), (new, _) = labels(rows), labels(rows, 1)
         once = [(np.arange(rows), np.arange(rows))]
-        theirs = CalibratedClassifierCV(FrozenEstimator(Logits().fit(logits, y)), method=method, cv=once)
+        theirs = CalibratedClassifierCV(
+            FrozenEstimator(Logits().fit(logits, y)), method=method, cv=once
+        )
 
         def ours():
             fitted = getattr(calibration, name).fit(Predictive.from_logits(logits), y)

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from dubito import classical as classical
     from dubito import conformal as conformal
     from dubito import decisions as decisions
+    from dubito import export as export
     from dubito import generative as generative
     from dubito import gp as gp
     from dubito import likelihoods as likelihoods
@@ -42,6 +43,7 @@ _MODULES = (
     "classical",
     "conformal",
     "decisions",
+    "export",
     "generative",
     "gp",
     "likelihoods",

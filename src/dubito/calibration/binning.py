@@ -12,6 +12,7 @@ from dubito.calibration.labels import LabelCorrection, labelled
 from dubito.calibration.scaling import Temperature
 from dubito.core.errors import check_count
 from dubito.core.predictive import Predictive
+from dubito.core.softmax import log_softmax, softmax
 from dubito.core.storage import saved
 from dubito.metrics.reliability import bin_edges
 
@@ -27,7 +28,7 @@ class StepCorrection(LabelCorrection):
     def _fitted(cls, predictive: Predictive, y: Any, bins: int, temperature: float = 1.0) -> Self:
         check_count("bins", bins)
         log_probs, labels = labelled([(predictive, y)], cls.__name__)
-        columns = (log_probs.double() / temperature).softmax(1).T.contiguous().numpy()
+        columns = softmax(log_probs.double() / temperature).T.contiguous().numpy()
         steps = (cls._steps(p, (labels == k).numpy(), bins) for k, p in enumerate(columns))
         return cls(len(columns), tuple(steps), temperature)
 
@@ -36,8 +37,10 @@ class StepCorrection(LabelCorrection):
     def _steps(stated: np.ndarray, hit: np.ndarray, bins: int) -> Steps: ...
 
     def correct(self, logits: Tensor) -> Tensor:
-        probs = (logits.log_softmax(-1).double() / self.temperature).softmax(-1).cpu().numpy()
-        columns = [v[edges.searchsorted(probs[..., k])] for k, (edges, v) in enumerate(self.steps)]
+        probs = softmax(log_softmax(logits).double() / self.temperature).cpu().numpy()
+        # An edge may be a held-out value, which rounding must not carry into the next bin.
+        lower = probs * (1 - 1e-5 * (1 - probs))
+        columns = [v[edges.searchsorted(lower[..., k])] for k, (edges, v) in enumerate(self.steps)]
         # A trace of the old probability orders classes that land on the same step.
         return torch.from_numpy(np.stack(columns, -1) + 1e-5 * probs).log().to(logits)
 

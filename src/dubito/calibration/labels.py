@@ -14,6 +14,7 @@ from dubito.conformal.ranks import as_parts, row_weights
 from dubito.core.distributions import pick_labels, sample_classes
 from dubito.core.forecast import DerivedForecast, Summary, entropy
 from dubito.core.predictive import Predictive, check_predictive
+from dubito.core.softmax import log_softmax
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +49,7 @@ def labelled(parts: Iterable[Any], name: str) -> tuple[Tensor, Tensor]:
         for (block, labels), mask in zip(predictive.with_targets(y), masks, strict=True):
             labels, mask = labels[mask], mask.to(labels.device)
             logits = block.class_scores(mask.nonzero()[:, 0])[labels >= 0]
-            all_logits.append(logits.log_softmax(-1).cpu())
+            all_logits.append(log_softmax(logits).cpu())
             all_labels.append(labels[labels >= 0].cpu())
     if not sum(map(len, all_labels)):
         raise ValueError("Every label is ignored (-100), so there is nothing to calibrate on.")
@@ -67,7 +68,7 @@ class CorrectedForecast(DerivedForecast):
     def summary(self) -> Summary:
         """Entropy that the correction adds is aleatoric. Any that it removes comes from both parts
         in proportion."""
-        log_probs = self.class_scores().log_softmax(-1)
+        log_probs = log_softmax(self.class_scores())
         _, epistemic, aleatoric = self.base.summary
         total = entropy(log_probs)
         before = (epistemic + aleatoric).clamp_min(torch.finfo(total.dtype).tiny)
@@ -75,7 +76,7 @@ class CorrectedForecast(DerivedForecast):
         return Summary(log_probs, epistemic, (total - epistemic).clamp_min(0))
 
     def log_prob(self, y: Tensor) -> Tensor:
-        return pick_labels(self.class_scores().log_softmax(-1), y)
+        return pick_labels(log_softmax(self.class_scores()), y)
 
     def sample_functions(self, n: int, seed: int) -> Tensor:
         """Each draw gives up the same share of every class that lost probability, and passes it to

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dubito.calibration.labels import LabelCorrection, labelled
 from dubito.core.predictive import Predictive
+from dubito.core.softmax import log_softmax, softmax
 from dubito.core.storage import saved
 
 _CHUNK_VALUES = 2**18
@@ -56,7 +57,7 @@ def _best_inverse(log_probs: Tensor, own: float) -> tuple[float, float]:
     def loss(b: float) -> tuple[float, float, float]:
         totals = torch.zeros(3, dtype=torch.float64)
         for chunk, top in zip(chunks, tops, strict=True):
-            probs = (b * chunk).softmax(1)
+            probs = softmax(b * chunk)
             normalizer = b * top - probs.amax(1).log()
             mean = probs.mul_(chunk).sum(1)
             variance = probs.mul_(chunk).sum(1) - mean.square()
@@ -98,7 +99,7 @@ class VectorScaling(LabelCorrection):
 
         def loss(changes: np.ndarray) -> tuple[float, np.ndarray]:
             slopes, intercepts = torch.from_numpy(changes).chunk(2)
-            logs = (inputs * (1 + slopes) + intercepts).log_softmax(1)
+            logs = log_softmax(inputs * (1 + slopes) + intercepts)
             errors = logs.exp()
             errors[torch.arange(len(labels)), labels] -= 1
             gradient = torch.cat([(errors * inputs).sum(0), errors.sum(0)]).numpy() + changes
@@ -109,7 +110,7 @@ class VectorScaling(LabelCorrection):
         return cls(inputs.shape[1], inverse * (1 + slopes), intercepts)
 
     def correct(self, logits: Tensor) -> Tensor:
-        log_probs = logits.log_softmax(-1).clamp_min(-1e15)
+        log_probs = log_softmax(logits).clamp_min(-1e15)
         return torch.addcmul(self.intercepts.to(logits), log_probs, self.slopes.to(logits))
 
 
@@ -126,12 +127,12 @@ class Platt(LabelCorrection):
     @classmethod
     def fit(cls, predictive: Predictive, y: Any) -> "Platt":
         from scipy.optimize import minimize
-        from scipy.special import expit
 
         def loss(line: np.ndarray, x: np.ndarray, soft: np.ndarray) -> tuple[float, np.ndarray]:
             scores = line[0] * x + line[1]
-            errors = expit(scores) - soft
-            value = (np.logaddexp(0, scores) - soft * scores).sum()
+            odds = 1 + np.exp(-abs(scores))
+            errors = np.copysign(1 / odds - 0.5, scores) + (0.5 - soft)
+            value = np.log(odds).sum() + np.maximum(scores, 0).sum() - soft @ scores
             return value, np.array([errors @ x, errors.sum()])
 
         log_probs, labels = labelled([(predictive, y)], "Platt")
@@ -148,7 +149,7 @@ class Platt(LabelCorrection):
 
 
 def _log_odds(logits: Tensor) -> Tensor:
-    log_probs = logits.log_softmax(-1).clamp_min(_LEAST_LOG)
+    log_probs = log_softmax(logits).clamp_min(_LEAST_LOG)
     top = log_probs.argmax(-1, keepdim=True)
     # The top probability may round to one, so its complement is summed from the others.
     others = log_probs.scatter(-1, top, -torch.inf).logsumexp(-1, keepdim=True)

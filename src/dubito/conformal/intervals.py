@@ -61,8 +61,9 @@ class Intervals:
         for predictive, y, weights in held_out:
             targets = checked_targets(predictive, y, numbers="Intervals").double()
             lower, upper, unit = rule._band(predictive)
-            tails = torch.stack([lower - targets, targets - upper]) / unit
-            tails = tails if rule.equal_tails else tails.amax(0, keepdim=True)
+            below, above = lower - targets, targets - upper
+            tails = torch.stack([below, above]) if rule.equal_tails else below.maximum(above)[None]
+            tails /= unit
             scores.append(tails.reshape(len(tails), -1, _columns(targets)).cpu().numpy())
             per_row = scores[-1].shape[1] // len(targets)
             mass.append(row_weights(weights, len(targets)).repeat(per_row))
@@ -98,11 +99,15 @@ class Intervals:
         ]
         lower, upper, unit = (part.reshape(len(mean), -1) for part in self._band(predictive))
         lower, upper = lower - limits[0].to(unit) * unit, upper + limits[-1].to(unit) * unit
-        crossed, middle = lower > upper, (lower + upper) / 2
+        if self.score == "quantile" or self.equal_tails:  # a negative limit can cross the bounds
+            crossed, middle = lower > upper, (lower + upper) / 2
+            lower, upper = middle.where(crossed, lower), middle.where(crossed, upper)
         # One step outwards, or rounding could drop every target that ties with a bound.
         infinity = mean.new_tensor(torch.inf)
-        lower = middle.where(crossed, lower).to(mean.dtype).nextafter(-infinity)
-        upper = middle.where(crossed, upper).to(mean.dtype).nextafter(infinity)
+        lower, upper = (
+            lower.to(mean.dtype).nextafter(-infinity),
+            upper.to(mean.dtype).nextafter(infinity),
+        )
         if predictive.blocks[0].whole_numbers:
             lower = lower.ceil().clamp_min(0)
             upper = upper.floor().maximum(lower)

@@ -57,7 +57,8 @@ class Ranked:
 
     @classmethod
     def of(cls, scores: np.ndarray, weights: np.ndarray, positions: int = 1) -> "Ranked":
-        scores, weights = scores[weights > 0], weights[weights > 0]
+        if not (counted := weights > 0).all():
+            scores, weights = scores[counted], weights[counted]
         if (weights == 1).all():
             return cls(np.sort(scores), None, positions)
         order = scores.argsort()

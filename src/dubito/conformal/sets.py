@@ -19,6 +19,7 @@ from dubito.core.errors import (
     check_nonnegative,
 )
 from dubito.core.predictive import Predictive, check_predictive, checked_targets
+from dubito.core.softmax import log_softmax, softmax
 from dubito.core.storage import saved
 
 Score = Literal["threshold", "adaptive", "regularized"]
@@ -174,8 +175,8 @@ class Sets:
     def _scores(self, chunk: _Chunk) -> np.ndarray:
         """(positions, classes), higher where a class is less plausible."""
         if self.score == "threshold":
-            return chunk.logits.log_softmax(1).neg_().numpy()
-        probs = chunk.logits.softmax(1)
+            return log_softmax(chunk.logits).neg_().numpy()
+        probs = softmax(chunk.logits)
         order = torch.from_numpy(probs.numpy().argsort(1))
         rising = probs.gather(1, order)
         shares = uniform(chunk.keys(np.arange(len(probs))), np.zeros(1))

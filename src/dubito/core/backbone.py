@@ -4,9 +4,9 @@ The backbone's outputs become inputs of the form {HEAD_INPUT: tensor}. `Network`
 place of the real ones, so a method or a posterior need not know which it has been given.
 """
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -105,7 +105,8 @@ def _find(network: Network, x: Inputs) -> Head | None:
 
 def _candidates(network: Network) -> Iterator[tuple[nn.Module, nn.Module]]:
     paths = [name.split(".") for weight in network.layout for name in weight.names]
-    common = os.path.commonprefix([path[:-1] for path in paths])
+    owners = zip(*(path[:-1] for path in paths), strict=False)
+    common = [names[0] for names in takewhile(lambda names: len(set(names)) == 1, owners)]
     for depth in range(len(common), -1, -1):
         module = network.module.get_submodule(".".join(common[:depth]))
         if type(module).forward is nn.Sequential.forward:

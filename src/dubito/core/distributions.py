@@ -18,6 +18,7 @@ from torch import Tensor
 
 from dubito.core.errors import UnavailableError
 from dubito.core.randomness import normal_like
+from dubito.core.softmax import log_softmax
 
 IGNORED = -100  # the label of a position that has none, as in PyTorch's losses
 
@@ -50,6 +51,9 @@ class Distribution(ABC):
     def cdf(self, y: Tensor) -> Tensor:
         raise UnavailableError(f"{type(self).__name__} has no distribution function.")
 
+    def cdf_and_density(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        return self.cdf(y), self.log_prob(y).exp_()
+
     def tensors(self) -> dict[str, Tensor]:
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         return {name: value for name, value in values.items() if isinstance(value, Tensor)}
@@ -80,16 +84,38 @@ class Bell(Distribution):
         squares = ((y - self.location) / self.scale).square()
         if self.df is None:
             return -0.5 * (squares + math.log(2 * math.pi)) - self.scale.log()
-        maths: Any = torch if isinstance(self.df, Tensor) else math
-        power = (self.df + 1) / 2
-        constant = (
-            maths.lgamma(power) - maths.lgamma(power - 0.5) - maths.log(math.pi * self.df) / 2
-        )
-        return constant - power * (squares / self.df).log1p() - self.scale.log()
+        tail = (self.df + 1) / 2 * (squares / self.df).log1p()
+        return _student_constant(self.df) - tail - self.scale.log()
+
+    @property
+    def _whole_df(self) -> int:
+        """The degrees of freedom if a short series serves them, and otherwise zero."""
+        usable = isinstance(self.df, int | float) and self.df % 1 == 0 and self.df <= 40
+        return int(self.df or 0) if usable else 0
 
     def cdf(self, y: Tensor) -> Tensor:
         z = (y - self.location) / self.scale
-        return torch.special.ndtr(z) if self.df is None else _student_cdf(z, self.df)
+        if self.df is None:
+            return torch.special.ndtr(z)
+        if self._whole_df:
+            return _whole_student(z, self._whole_df)[0]
+        from scipy.special import stdtr
+
+        return torch.as_tensor(stdtr(torch.as_tensor(self.df).cpu().numpy(), z.cpu().numpy())).to(z)
+
+    def cdf_and_density(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        """With no logarithm, which costs as much as ten products."""
+        z = (y - self.location).div_(self.scale)
+        if self.df is None:
+            cdf, height = torch.special.ndtr(z), z.square_().div_(-2 * math.log(2)).exp2_()
+            return cdf, height.div_(self.scale).div_(math.sqrt(2 * math.pi))
+        if not (df := self._whole_df):
+            return super().cdf_and_density(y)
+        cdf, cosine = _whole_student(z, df)
+        height = cosine.clamp_min_(1e-30 ** (1 / (df + 1))).clone()  # above the slow denormals
+        for bit in f"{df + 1:b}"[1:]:  # its power df + 1, by squaring
+            height = height.square_().mul_(cosine) if bit == "1" else height.square_()
+        return cdf, height.div_(self.scale).mul_(math.exp(_student_constant(df)))
 
     def sample(self, generator: torch.Generator) -> Tensor:
         if self.df is None:
@@ -100,18 +126,25 @@ class Bell(Distribution):
         return self.location + self.scale * radius * torch.cos(2 * math.pi * v)
 
 
-def _student_cdf(z: Tensor, df: float | Tensor) -> Tensor:
-    if isinstance(df, Tensor) or df % 2 or df > 40:
-        from scipy.special import stdtr
+def _whole_student(z: Tensor, df: int) -> tuple[Tensor, Tensor]:
+    """F, and the cosine of the angle atan(z / √df), in which F is a finite series far quicker than
+    SciPy's (Abramowitz and Stegun 26.7.3 and 26.7.4)."""
+    one = series = z.new_ones(())
+    tangent = (z * df**-0.5).clamp_(-1e15, 1e15)
+    cosine = torch.addcmul(one, tangent, tangent).rsqrt_()
+    square = cosine * cosine
+    for k in range(df - 2, 1, -2):
+        series = torch.addcmul(one, series, square, value=(k - 1) / k)
+    if df % 2:
+        cdf = tangent.atan().addcmul_(square.mul_(tangent), series).div_(math.pi).add_(0.5)
+    else:
+        cdf = torch.addcmul(one / 2, tangent.mul_(cosine), series, value=0.5)
+    return cdf.clamp_(0, 1), cosine
 
-        return torch.as_tensor(stdtr(torch.as_tensor(df).cpu().numpy(), z.cpu().numpy())).to(z)
-    # A finite series for even df (Abramowitz and Stegun 26.7.4), far quicker than SciPy's.
-    z = z.clamp(-1e15, 1e15)
-    inverse = (z * z + df).reciprocal_()
-    series = torch.ones_like(z)
-    for k in range(int(df) - 2, 0, -2):
-        series = series.mul_(inverse).mul_(df * (k - 1) / k).add_(1)
-    return series.mul_(z).mul_(inverse.sqrt_()).add_(1).mul_(0.5).clamp_(0, 1)
+
+def _student_constant(df: float | Tensor) -> Any:
+    maths: Any = torch if isinstance(df, Tensor) else math
+    return maths.lgamma((df + 1) / 2) - maths.lgamma(df / 2) - maths.log(math.pi * df) / 2
 
 
 @final
@@ -127,7 +160,7 @@ class Labels(Distribution):
 
     @cached_property
     def log_probs(self) -> Tensor:
-        return self.logits.log_softmax(-1)
+        return log_softmax(self.logits)
 
     @property
     def mean(self) -> Tensor:
@@ -178,6 +211,10 @@ def align(y: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def check_labels(labels: Tensor, classes: int) -> None:
+    if labels.numel() and not labels.is_floating_point():
+        least, most = labels.long().aminmax()
+        if int(least) >= 0 and int(most) < classes:
+            return
     bad = ((labels < 0) & (labels != IGNORED)) | (labels >= classes)
     if labels.is_floating_point():
         bad |= labels != labels.round()

@@ -2,9 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import itemgetter
 from statistics import NormalDist
 from typing import NamedTuple, final
 
@@ -12,8 +13,12 @@ import torch
 from torch import Tensor
 
 from dubito.core.distributions import Bell, Distribution, Labels, pick_labels
+from dubito.core.quantiles import solve_quantiles
 from dubito.core.randomness import derive, stream
 from dubito.core.shelf import Shelf, fetch
+from dubito.core.softmax import log_softmax
+
+_CHUNK_VALUES = 2**16
 
 
 class Summary(NamedTuple):
@@ -80,57 +85,22 @@ class Forecast(ABC):
 
     def quantiles(self, levels: Sequence[float]) -> Tensor:
         """(levels, rows, *event), as roots of the distribution function."""
-        return torch.stack([self._quantile(level) for level in levels])
-
-    def _cdf_and_density(self, points: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
-        """Both, at the entries `index` of the flattened block."""
-        y = points.new_zeros(self.shape.numel()).index_copy(0, index, points).view(self.shape)
-        return self.cdf(y).flatten()[index], self.log_prob(y).flatten()[index].exp()
-
-    def _quantile(self, level: float) -> Tensor:
-        """Newton's method inside a shrinking bracket, on the entries that still move."""
         mean, epistemic, aleatoric = (part.flatten() for part in self.summary)
-        result, std = mean.clone(), (epistemic + aleatoric).sqrt()
-        index = (std > 0).nonzero().squeeze(1)
-        # Far in a tail, single precision cannot tell the distribution function from the level.
-        dtype = torch.float64 if min(level, 1 - level) < 1e-3 else mean.dtype
-        mean, std = mean[index].to(dtype), std[index].to(dtype)
-        # Cantelli's inequality brackets a quantile of any distribution.
-        odds = math.sqrt(level / (1 - level))
-        low, high = mean - std / odds, mean + std * odds
-        point = (mean + std * NormalDist().inv_cdf(level)).clamp(low, high)
-        if self.whole_numbers:
-            low, high = low.floor() - 1, high.ceil()
-            point = point.floor()
-        precision = torch.finfo(dtype).eps
-        # One more step follows, which squares the error.
-        tolerance = max(math.sqrt(precision), 1e-5) * min(level, 1 - level)
-        for iteration in range(200):
-            if not len(index):
-                break
-            cdf, density = self._cdf_and_density(point, index)
-            error = cdf - level
-            low, high = point.where(error < 0, low), high.where(error < 0, point)
-            middle = (low + high) / 2
-            if self.whole_numbers:
-                point, done = middle.floor(), high - low <= 1
-                result[index] = high.to(result.dtype)
-            else:
-                newton = point - error / density
-                close = error.abs() <= tolerance
-                # Newton's steps can cycle between modes, so every fourth one bisects.
-                trusted = (newton >= low) & (newton <= high) & (close | (iteration % 4 < 3))
-                point = newton.where(trusted, point.where(close, middle))
-                done = close | (high - low <= 2 * precision * middle.abs())
-                result[index] = point.to(result.dtype)
-            moving = (~done).nonzero().squeeze(1)
-            index, point, low, high = index[moving], point[moving], low[moving], high[moving]
-        return result.view(self.shape)
+        std = (epistemic + aleatoric).sqrt()
+        found = solve_quantiles(self._curve, mean, std, levels, self.whole_numbers)
+        return found.view(len(levels), *self.shape)
+
+    def _curve(self, points: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
+        """F and the density at points (levels, n), for the entries `index` of the flat block."""
+        every = points.new_zeros(len(points), self.shape.numel()).index_copy(1, index, points)
+        pairs = [(self.cdf(y), self.log_prob(y).exp()) for y in every.view(-1, *self.shape)]
+        cdf, density = (torch.stack(each).flatten(1)[:, index] for each in zip(*pairs, strict=True))
+        return cdf, density
 
 
 def entropy(log_probs: Tensor) -> Tensor:
     finite = log_probs.clamp_min(torch.finfo(log_probs.dtype).min)
-    return -torch.linalg.vecdot(log_probs.exp(), finite)
+    return -(log_probs.exp() * finite).sum(-1)
 
 
 def log_mean(log_values: Tensor) -> Tensor:
@@ -154,7 +124,7 @@ def summarize(centers: Tensor, aleatoric: Tensor, labels: bool) -> Summary:
 
 def _summarize_logits(logits: Tensor) -> Summary:
     if len(logits) == 1 or logits.shape[-1] > 64:
-        log_probs = logits.log_softmax(-1)
+        log_probs = log_softmax(logits)
         return summarize(log_probs, entropy(log_probs), labels=True)
     # PyTorch is slow along a short last axis, so the classes go before the rows.
     least = torch.finfo(logits.dtype).min / (2 * len(logits))
@@ -195,7 +165,8 @@ class DrawsForecast(Forecast):
     def summary(self) -> Summary:
         if isinstance(self.distribution, Labels):
             return _summarize_logits(self.distribution.logits)
-        return summarize(self.distribution.mean, self.distribution.variance, labels=False)
+        parts = [summarize(part.mean, part.variance, labels=False) for part, _ in self._pieces()]
+        return Summary(*(torch.cat(each, 1).view(self.shape) for each in zip(*parts, strict=True)))
 
     @property
     def nbytes(self) -> int:
@@ -208,8 +179,8 @@ class DrawsForecast(Forecast):
 
     def log_prob(self, y: Tensor) -> Tensor:
         if self.classes:
-            return pick_labels(self.class_scores().log_softmax(-1), y)
-        return log_mean(self.distribution.log_prob(y))
+            return pick_labels(log_softmax(self.class_scores()), y)
+        return self._over_draws(lambda draws, part: log_mean(draws.log_prob(part)), y)
 
     def quantiles(self, levels: Sequence[float]) -> Tensor:
         draws = self.distribution
@@ -218,7 +189,7 @@ class DrawsForecast(Forecast):
         return super().quantiles(levels)
 
     def cdf(self, y: Tensor) -> Tensor:
-        return self.distribution.cdf(y).mean(0)
+        return self._over_draws(lambda draws, part: draws.cdf(part).mean(0), y)
 
     def sample_functions(self, n: int, seed: int) -> Tensor:
         return self._chosen(n, seed).mean
@@ -230,11 +201,34 @@ class DrawsForecast(Forecast):
         index = choose_draws(self.distribution.shape[0], n, seed)
         return self.distribution.map(lambda tensor: tensor[index])
 
-    def _cdf_and_density(self, points: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
-        part = self.distribution.map(lambda tensor: tensor.flatten(1, len(self.shape)))
-        if len(index) < self.shape.numel():
-            part = part.map(lambda tensor: tensor.index_select(1, index))
-        return part.cdf(points).mean(0), part.log_prob(points).exp_().mean(0)
+    def _curve(self, points: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
+        cdf, density = torch.empty_like(points), torch.empty_like(points)
+        for part, span in self._pieces(len(points), index):
+            cdf[:, span], density[:, span] = (
+                v.mean(0) for v in part.cdf_and_density(points[:, span])
+            )
+        return cdf, density
+
+    def _over_draws(self, function: Callable[[Distribution, Tensor], Tensor], y: Tensor) -> Tensor:
+        parts = [function(part, y.reshape(1, -1)[:, span]) for part, span in self._pieces()]
+        return torch.cat(parts, 1).view(self.shape)
+
+    def _pieces(
+        self, levels: int = 1, index: Tensor | None = None
+    ) -> Iterator[tuple[Distribution, slice]]:
+        """The draws (draws, 1, n) of the flat block, or of its entries `index`, for as few entries
+        at a time as keep temporaries (draws, levels, n) in cache."""
+        flat = self.distribution.map(lambda tensor: tensor.flatten(1, len(self.shape))[:, None])
+        if index is not None and len(index) < self.shape.numel():
+            flat = flat.map(lambda tensor: tensor.index_select(2, index))
+        (draws, _, count), on_cpu = flat.shape, next(iter(flat.tensors().values())).is_cpu
+        size = max(32, _CHUNK_VALUES // (draws * levels)) if on_cpu else count
+        for first in range(0, count, size):
+            span = slice(first, first + size)
+            yield (
+                flat if size >= count else flat.map(itemgetter((slice(None), slice(None), span))),
+                span,
+            )
 
 
 @dataclass(frozen=True)

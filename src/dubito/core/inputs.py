@@ -1,5 +1,6 @@
 """A network's inputs: a tensor, a tuple of positional arguments or a mapping of keywords."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -93,7 +94,7 @@ def check_finite(x: Inputs, name: str, where: str = "") -> None:
         return
     for tensor in row_tensors(x):
         # A sum allocates nothing, and is finite unless an entry is not, or it overflows.
-        if not tensor.is_floating_point() or tensor.sum().isfinite():
+        if not tensor.is_floating_point() or math.isfinite(tensor.sum()):
             continue
         bad = (~tensor.isfinite()).nonzero()
         if len(bad):

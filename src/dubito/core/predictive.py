@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -16,6 +17,7 @@ from dubito.core.forecast import DeferredForecast, DrawsForecast, Forecast
 from dubito.core.inputs import Inputs, as_tensor, check_finite, map_inputs, row_tensors
 from dubito.core.randomness import derive, stream
 from dubito.core.shelf import Shelf, fetch
+from dubito.core.softmax import likeliest, softmax
 from dubito.core.utility import best_actions, expected_utilities
 
 KEPT_BYTES = 128 * 2**20  # past this, a prediction keeps summaries and recomputes its draws
@@ -48,7 +50,8 @@ class Predictive:
         values = values[:, None] if values.ndim == 1 else values
         if binary := values.shape[-1] == 1:
             values = torch.cat([torch.zeros_like(values), values], -1)
-        check_finite(values.amax(-1), "logits")  # -inf beside others is a probability of zero
+        if not math.isfinite(values.sum()):
+            check_finite(values.amax(-1), "logits")  # -inf beside others is a probability of zero
         return cls._from_draw(Labels(values[None]), binary=binary)
 
     @classmethod
@@ -65,7 +68,7 @@ class Predictive:
                     f"{tuple(scale.shape)}. Give one for each mean, or a single number."
                 ) from None
         check_finite(location, "means")
-        if not ((scale > 0) & scale.isfinite()).all():
+        if not 0 < float(scale.amin()) <= float(scale.amax()) < math.inf:
             raise ValueError("Every standard deviation must be finite and above zero.")
         return cls._from_draw(Bell(location[None], scale.expand_as(location)[None]))
 
@@ -329,9 +332,7 @@ def _as_floats(values: Any, name: str) -> Tensor:
 
 
 def _top(scores: Tensor) -> tuple[Tensor, Tensor]:
-    # On a CPU, only NumPy's argmax is vectorised.
-    guess = torch.from_numpy(scores.numpy().argmax(-1)) if scores.is_cpu else scores.argmax(-1)
-    return scores.softmax(-1).gather(-1, guess.unsqueeze(-1)).squeeze(-1), guess
+    return softmax(scores).amax(-1), likeliest(scores)
 
 
 def _join(parts: list[Tensor], axis: int = 0) -> Tensor:

@@ -21,6 +21,11 @@ def log_softmax(logits: Tensor) -> Tensor:
     return _over_classes(torch.log_softmax, logits)
 
 
+def likeliest(logits: Tensor) -> Tensor:
+    """The first class with the highest logit. On a CPU, only NumPy's argmax is vectorised."""
+    return torch.as_tensor(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
+
+
 def _over_classes(function: Callable[[Tensor, int], Tensor], logits: Tensor) -> Tensor:
     if logits.shape[-1] >= _REGISTER or not logits.is_cpu:
         return function(logits, -1)

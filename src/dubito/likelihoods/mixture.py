@@ -14,6 +14,7 @@ from torch.nn import functional
 from dubito.core.distributions import Bell, Distribution, sample_classes
 from dubito.core.errors import check_count
 from dubito.core.likelihood import Likelihood, Probe, constant
+from dubito.core.softmax import log_softmax
 from dubito.core.storage import saved
 from dubito.likelihoods.location_scale import LocationScale
 
@@ -113,7 +114,7 @@ class Mixture(LocationScale):
             levels = tuple(NormalDist().inv_cdf((k + 0.5) / count) for k in range(count))
             means = means + spread * constant(levels, outputs.dtype, outputs.device)
             scales = scales / count
-        return Bells(means, (scales.square() + floor).sqrt(), logits.log_softmax(-1))
+        return Bells(means, (scales.square() + floor).sqrt(), log_softmax(logits))
 
     def skill(self, outputs: Tensor, y: Tensor) -> float:
         """Between two modes the mean explains nothing, so the density is judged as well: by how

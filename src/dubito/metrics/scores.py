@@ -7,6 +7,7 @@ import torch
 
 from dubito.core.distributions import pick_labels
 from dubito.core.predictive import Predictive, checked_targets
+from dubito.core.softmax import likeliest, softmax
 from dubito.metrics.ranked_probability import ranked_probability
 from dubito.metrics.tally import Metric, Tally
 
@@ -21,7 +22,8 @@ def nll(predictive: Predictive, y: Any) -> Tally:
 def accuracy(predictive: Predictive, y: Any) -> Tally:
     """How often the most probable class is the label."""
     targets = checked_targets(predictive, y, labels="accuracy")
-    return Tally.of(predictive, targets, predictive.top[1] == targets)
+    guesses = torch.cat([likeliest(block.class_scores()) for block in predictive.blocks])
+    return Tally.of(predictive, targets, guesses == targets)
 
 
 @Metric
@@ -31,7 +33,7 @@ def brier(predictive: Predictive, y: Any) -> Tally:
     targets = checked_targets(predictive, y, labels="brier")
     parts = []
     for block, labels in predictive.with_targets(y):
-        errors = block.class_scores().softmax(-1)
+        errors = softmax(block.class_scores())
         index = labels.clamp_min(0).unsqueeze(-1)
         parts.append(errors.scatter_(-1, index, errors.gather(-1, index) - 1).square_().sum(-1))
     return Tally.of(predictive, targets, torch.cat(parts) / (2 if predictive.binary else 1))
@@ -41,7 +43,7 @@ def brier(predictive: Predictive, y: Any) -> Tally:
 def rmse(predictive: Predictive, y: Any) -> Tally:
     """The root of the mean squared error of the predictive mean."""
     targets = checked_targets(predictive, y, numbers="rmse")
-    squares = (predictive.mean.double() - targets).square()
+    squares = (predictive.mean - targets).double().square_()
     return Tally.of(predictive, targets, squares, lambda terms: float(np.sqrt(terms.mean())))
 
 

@@ -11,6 +11,8 @@ from torch import Tensor
 from dubito.core.errors import check_count, check_level
 from dubito.core.predictive import Predictive
 
+_DRAWN_ROWS = 2**16  # of a bootstrap, at a time
+
 Arguments = ParamSpec("Arguments")
 
 
@@ -61,12 +63,19 @@ class Tally:
         value, generator = self.value(), np.random.default_rng(seed)
         counts = self.counts[self.counts > 0]
         positions = np.arange(len(self.terms))
-        values = []
-        for _ in range(resamples):
-            index = generator.integers(len(counts), size=len(counts))
+        values: list[float] = []
+        at_once = max(1, _DRAWN_ROWS // len(counts))
+        for first in range(0, resamples, at_once):
+            drawn = generator.integers(
+                len(counts), size=(min(at_once, resamples - first), len(counts))
+            )
             if len(positions) > len(counts):
-                index = positions.repeat(np.bincount(index, minlength=len(counts)).repeat(counts))
-            values.append(self.reduce(self.terms[index]))
+                times = (np.bincount(rows, minlength=len(counts)).repeat(counts) for rows in drawn)
+                values += [self.reduce(self.terms[positions.repeat(each)]) for each in times]
+            elif self.reduce is _mean:
+                values += self.terms.take(drawn).mean(1, np.float64).tolist()
+            else:
+                values += map(self.reduce, self.terms.take(drawn, 0))
         tails = [(1 - level) / 2, (1 + level) / 2]
         lower, upper = np.nanquantile(values, tails, method="nearest")
         return Estimate(value, float(lower), float(upper))

@@ -164,12 +164,14 @@ class Detector:
 
     The score is the sum over the views of the log distance to the nearest familiar row, each
     standardised. Inputs show what a network has learned to ignore, and features show what matters
-    to it.
+    to it. No distance counts as less than its view's median: a blank or noisy image averages down
+    to the middle of all images, and that must not excuse its features.
     """
 
     neighbors: tuple[Neighbors, ...]
     spreads: tuple[float, ...]
     limit: float = math.inf
+    floors: tuple[float, ...] | None = None
 
     @classmethod
     def fit(
@@ -177,19 +179,18 @@ class Detector:
     ) -> "Detector":
         """From the views of some familiar rows, to keep, and of others, for the threshold."""
         neighbors = tuple(Neighbors.fit(view) for view in views)
-        logs = (_log(each.nearest(each.rows, own=True)) for each in neighbors)
-        detector = cls(neighbors, tuple(max(float(log.std()), 0.1) for log in logs))
+        distances = [each.nearest(each.rows, own=True).clamp_min(_ROUNDING) for each in neighbors]
+        spreads = tuple(max(float(each.log().std()), 0.1) for each in distances)
+        detector = cls(neighbors, spreads, floors=tuple(float(each.median()) for each in distances))
         limit = threshold(detector.score(others), false_alarms)
         # Distances near zero are mostly rounding, which can differ from one batch to another.
         return dataclasses.replace(detector, limit=limit + 0.01)
 
     def score(self, views: Sequence[Tensor]) -> Tensor:
-        parts = zip(self.neighbors, views, self.spreads, strict=True)
-        return torch.stack([_log(each(view)) / spread for each, view, spread in parts]).sum(0)
+        floors = self.floors or [_ROUNDING] * len(self.spreads)
+        parts = zip(self.neighbors, views, floors, self.spreads, strict=True)
+        logs = [each(view).clamp_min(floor).log() / spread for each, view, floor, spread in parts]
+        return torch.stack(logs).sum(0)
 
     def __call__(self, views: Sequence[Tensor]) -> Tensor:
         return self.score(views) > self.limit
-
-
-def _log(distances: Tensor) -> Tensor:
-    return distances.clamp_min(_ROUNDING).log()

@@ -10,6 +10,7 @@ from dubito.core.distributions import Labels
 from dubito.core.errors import UnavailableError, check_positive
 from dubito.core.inputs import as_tensor
 from dubito.core.predictive import Predictive, check_predictive
+from dubito.core.softmax import log_softmax, softmax
 
 
 def by_row(values: Tensor) -> Tensor:
@@ -24,7 +25,7 @@ def max_softmax(predictive: Predictive) -> Tensor:
 
 def other_mass(logits: Tensor) -> Tensor:
     """Summed over the other classes, since the top probability often rounds to one."""
-    return logits.softmax(-1).scatter_(-1, logits.argmax(-1, keepdim=True), 0).sum(-1)
+    return softmax(logits).scatter_(-1, logits.argmax(-1, keepdim=True), 0).sum(-1)
 
 
 def entropy(predictive: Predictive) -> Tensor:
@@ -34,7 +35,7 @@ def entropy(predictive: Predictive) -> Tensor:
 
 
 def row_entropy(logits: Tensor) -> Tensor:
-    return by_row(forecast.entropy(logits.log_softmax(-1)))
+    return by_row(forecast.entropy(log_softmax(logits)))
 
 
 def mutual_information(predictive: Predictive) -> Tensor:

@@ -42,7 +42,14 @@ def bands(
         ax.plot(across[order], flat(draw)[order], color=MODEL, alpha=0.45, linewidth=0.6)
     ax.plot(across[order], mean[order], color=MODEL, linewidth=2, label="mean")
     if observed is not None:
-        ax.plot(positions(observed[0]), flat(observed[1]), ".", color=DATA, markersize=3, label="observed")
+        ax.plot(
+            positions(observed[0]),
+            flat(observed[1]),
+            ".",
+            color=DATA,
+            markersize=3,
+            label="observed",
+        )
     return legend(ax)
 
 
