@@ -1,9 +1,15 @@
-"""The promises that every method keeps. A method joins through a file in `entries/`."""
+"""The promises that every method keeps.
+
+Every exported method is held to all of them, unless a file in `entries/` says otherwise.
+"""
 
 import importlib
+import inspect
 import pkgutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+
+from dubito import methods, nn
 
 
 @dataclass(frozen=True)
@@ -22,4 +28,16 @@ def all_entries():
     package = importlib.import_module("tests.conformance.entries")
     names = [module.name for module in pkgutil.iter_modules(package.__path__)]
     modules = [importlib.import_module(f"{package.__name__}.{name}") for name in sorted(names)]
-    return [entry for module in modules for entry in module.ENTRIES]
+    entries = [entry for module in modules for entry in module.ENTRIES]
+    named = {type(entry.default) for entry in entries}
+    return entries + [_plain_entry(kind) for kind in _exported_methods() if kind not in named]
+
+
+def _exported_methods():
+    exported = [getattr(module, name) for module in (methods, nn) for name in module.__all__]
+    classes = [kind for kind in exported if inspect.isclass(kind) and not inspect.isabstract(kind)]
+    return [kind for kind in classes if issubclass(kind, methods.Method)]
+
+
+def _plain_entry(kind):
+    return Entry(kind.__name__, kind(epochs=3) if hasattr(kind, "epochs") else kind(), kind())

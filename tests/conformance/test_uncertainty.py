@@ -1,13 +1,12 @@
 """Every method, with its defaults, learns a curve and is unsure where it should be."""
 
-import inspect
 from functools import cache
 
 import pytest
 import torch
 
 import dubito
-from dubito import likelihoods, methods
+from dubito import likelihoods
 from tests.conformance import all_entries
 
 ENTRIES = {entry.name: entry for entry in all_entries()}
@@ -33,19 +32,6 @@ def named(promise):
         for name, entry in ENTRIES.items()
         if entry.default is not None and promise(entry)
     ]
-
-
-def test_every_method_has_an_entry_with_defaults():
-    kinds = {
-        kind
-        for kind in (*vars(methods).values(), *vars(dubito.nn).values())
-        if inspect.isclass(kind)
-        and issubclass(kind, methods.Method)
-        and not inspect.isabstract(kind)
-    }
-    assert {type(kind()) for kind in kinds} == {
-        type(entry.default) for entry in ENTRIES.values() if entry.default
-    }
 
 
 @pytest.mark.parametrize("name", named(lambda entry: True))

@@ -133,3 +133,14 @@ def test_tails_grow_heavier_with_depth():
     assert thetas[0] == pytest.approx(0.5, abs=0.06)
     assert thetas == sorted(thetas)
     assert 1.1 < thetas[-1] < 2
+
+
+@pytest.mark.parametrize(
+    "prior", [priors.Normal(1.0), priors.ByName({"*.bias": priors.Normal(1.0)})]
+)
+def test_a_prior_in_unit_scale_still_fits_large_targets(prior):
+    x = torch.randn(400, 2, generator=torch.Generator().manual_seed(0))
+    y = 2e5 + 5e4 * (x[:, 0] + 0.2 * x[:, 1])
+    network, method = dubito.nn.MLP([1, 16, 1]), dubito.methods.MAP()
+    posterior = dubito.fit(network, (x[:, :1], y), likelihoods.Gaussian(), method, prior=prior)
+    assert dubito.metrics.rmse(posterior.predict(x[:, :1]), y) == pytest.approx(1e4, rel=0.2)

@@ -14,7 +14,7 @@ from dubito.core.errors import check_count
 from dubito.core.predictive import Predictive
 from dubito.core.softmax import log_softmax, softmax
 from dubito.core.storage import saved
-from dubito.metrics.reliability import bin_edges
+from dubito.metrics.honesty import bin_edges
 
 Steps = tuple[np.ndarray, np.ndarray]  # the inner edges of bins (a, b], and each bin's value
 
@@ -62,6 +62,7 @@ class HistogramBinning(StepCorrection):
 
     @classmethod
     def fit(cls, predictive: Predictive, y: Any, bins: int = 15) -> "HistogramBinning":
+        """From a model's predictions for held-out rows, and their targets, in `bins` bins."""
         return cls._fitted(predictive, y, bins)
 
     @staticmethod
@@ -78,6 +79,7 @@ class Isotonic(StepCorrection):
 
     @classmethod
     def fit(cls, predictive: Predictive, y: Any) -> "Isotonic":
+        """From a model's predictions for held-out rows, and their targets."""
         return cls._fitted(predictive, y, 1)
 
     @staticmethod
@@ -104,6 +106,7 @@ class ScalingBinning(StepCorrection):
 
     @classmethod
     def fit(cls, predictive: Predictive, y: Any, bins: int = 15) -> "ScalingBinning":
+        """From a model's predictions for held-out rows, and their targets, in `bins` bins."""
         return cls._fitted(predictive, y, bins, Temperature.fit(predictive, y).temperature)
 
     @staticmethod

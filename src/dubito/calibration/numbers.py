@@ -16,7 +16,7 @@ from dubito.core.errors import UnavailableError
 from dubito.core.forecast import DerivedForecast, Forecast, Summary
 from dubito.core.predictive import Predictive, check_predictive
 from dubito.core.storage import saved
-from dubito.metrics.reliability import pit
+from dubito.metrics.honesty import pit
 
 
 def has_density(predictive: Predictive) -> bool:
@@ -44,6 +44,7 @@ class VarianceScaling:
 
     @classmethod
     def fit(cls, predictive: Predictive, y: Any) -> "VarianceScaling":
+        """From a model's predictions for held-out rows, and their targets."""
         return cls.pooled([(predictive, y)])
 
     @classmethod
@@ -163,6 +164,7 @@ class QuantileRecalibration:
 
     @classmethod
     def fit(cls, predictive: Predictive, y: Any) -> "QuantileRecalibration":
+        """From a model's predictions for held-out rows, and their targets."""
         _check_density(predictive, "QuantileRecalibration")
         values = pit(predictive, y).flatten().double().cpu().numpy()
         observed = np.linspace(0, 1, min(math.isqrt(len(values)), 50) + 1)[1:-1]

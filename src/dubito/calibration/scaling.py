@@ -28,6 +28,7 @@ class Temperature(LabelCorrection):
 
     @classmethod
     def fit(cls, predictive: Predictive, y: Any) -> "Temperature":
+        """From a model's predictions for held-out rows, and their targets."""
         return cls.pooled([(predictive, y)])
 
     @classmethod
@@ -91,6 +92,7 @@ class VectorScaling(LabelCorrection):
 
     @classmethod
     def fit(cls, predictive: Predictive, y: Any) -> "VectorScaling":
+        """From a model's predictions for held-out rows, and their targets."""
         from scipy.optimize import minimize
 
         log_probs, labels = labelled([(predictive, y)], "VectorScaling")
@@ -126,6 +128,7 @@ class Platt(LabelCorrection):
 
     @classmethod
     def fit(cls, predictive: Predictive, y: Any) -> "Platt":
+        """From a model's predictions for held-out rows, and their targets."""
         from scipy.optimize import minimize
 
         def loss(line: np.ndarray, x: np.ndarray, soft: np.ndarray) -> tuple[float, np.ndarray]:

@@ -42,10 +42,13 @@ class Intervals:
 
         Args:
             weights: Under covariate shift, how much likelier each row is in the new data.
-            score: "std" gives mean ± threshold * std (Lei et al., 2018). "quantile" moves the
+
+        Keyword Args:
+            score (str): "std" gives mean ± threshold * std (Lei et al., 2018). "quantile" moves the
                 quantiles `band` in or out (Romano, Patterson and Candès, 2019), and is the default
                 for the `Quantiles` likelihood, with its outermost pair.
-            equal_tails: Bound the misses below and above separately, each at (1 - level) / 2.
+            equal_tails (bool): Bound the misses below and above separately, each at (1 - level) /
+                2.
         """
         return cls.pooled([(predictive, y, weights)], **options)
 

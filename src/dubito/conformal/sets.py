@@ -89,12 +89,15 @@ class Sets:
 
         Args:
             weights: Under covariate shift, how much likelier each row is in the new data.
-            score: "threshold" gives the smallest sets (Sadinle, Lei and Wasserman, 2019).
+
+        Keyword Args:
+            score (str): "threshold" gives the smallest sets (Sadinle, Lei and Wasserman, 2019).
                 "adaptive" covers hard and easy rows more evenly (APS; Romano, Sesia and Candès,
                 2020). "regularized" adds `penalty` for each class past the first `free_classes`
                 (RAPS; Angelopoulos et al., 2021).
-            by_class: Cover each class at the level. A class with too few rows is in every set.
-            allow_empty: Drop even the top class where its score is too high.
+            by_class (bool): Cover each class at the level. A class with too few rows is in every
+                set.
+            allow_empty (bool): Drop even the top class where its score is too high.
         """
         return cls.pooled([(predictive, y, weights)], **options)
 

@@ -35,20 +35,24 @@ class Distribution(ABC):
 
     @property
     @abstractmethod
-    def mean(self) -> Tensor: ...
+    def mean(self) -> Tensor:
+        """(draws, rows, ...)."""
 
     @property
     @abstractmethod
-    def variance(self) -> Tensor: ...
+    def variance(self) -> Tensor:
+        """(draws, rows, ...)."""
 
     @abstractmethod
     def log_prob(self, y: Tensor) -> Tensor:
         """Map y (rows, *event) to (draws, rows, *event)."""
 
     @abstractmethod
-    def sample(self, generator: torch.Generator) -> Tensor: ...
+    def sample(self, generator: torch.Generator) -> Tensor:
+        """One target for each draw, with random numbers from the generator alone."""
 
     def cdf(self, y: Tensor) -> Tensor:
+        """The probability at or below y, broadcast as in `log_prob`. Intervals need it."""
         raise UnavailableError(f"{type(self).__name__} has no distribution function.")
 
     def cdf_and_density(self, y: Tensor) -> tuple[Tensor, Tensor]:

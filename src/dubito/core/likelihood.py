@@ -48,7 +48,8 @@ class Likelihood(ABC):
     target_shape: tuple[int, ...] | None = field(default=None, kw_only=True, repr=False)
 
     @abstractmethod
-    def distribution(self, outputs: Tensor, noise: Tensor) -> Distribution: ...
+    def distribution(self, outputs: Tensor, noise: Tensor) -> Distribution:
+        """Of the targets, for outputs (draws, rows, ...) and noise (draws, noise_size)."""
 
     def adapt(self, probe: Probe) -> Self:
         """Check the network and the targets, and settle whatever follows from them."""

@@ -18,4 +18,6 @@ class Method(ABC):
         return any(part.varies_backbone for part in parts if isinstance(part, Method))
 
     @abstractmethod
-    def fit(self, model: Model) -> Posterior: ...
+    def fit(self, model: Model) -> Posterior:
+        """The posterior of a model. `dubito.fit` calls this with gradients off, and with the
+        global random state seeded."""

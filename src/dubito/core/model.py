@@ -178,7 +178,8 @@ class Model:
                     )
 
         likelihood, prior = self.likelihood, self.prior
-        if prior.automatic and unskilled and (any(fresh) or self.skill <= 0):
+        untrained = unskilled and (any(fresh) or self.skill <= 0)
+        if untrained and (prior.automatic or self._targets_out_of_reach()):
             likelihood = likelihood.standardized(self.data.targets)
         if prior.automatic and isinstance(self.density, NormalDensity) and not all(fresh):
             # Shrinking towards zero would undo the training. Each member is held to its own start,
@@ -190,6 +191,16 @@ class Model:
         theta = torch.cat([weights, model.initial_noise(present).expand(members, -1)], 1)
         statistics = {n: s.expand(members, *s.shape).clone() for n, s in network.statistics.items()}
         return Start(model, theta, statistics, tuple(fresh))
+
+    def _targets_out_of_reach(self) -> bool:
+        """Whether a given prior was plainly not meant for the targets' units, as Normal(1) is not
+        for house prices. A learned noise would then explain everything."""
+        size = float(self.data.targets.double().square().mean().sqrt())
+        if self.likelihood.labels or getattr(self.likelihood, "fixed_scale", None) or size < 100:
+            return False
+        draws = self.density.sample(5, stream(0, "reach"))
+        outputs = self.network.outputs(draws, self.example).flatten(1)
+        return size > 30 * float(outputs.square().mean(1).sqrt().median())
 
     @cached_property
     def _of_head(self) -> "Model":

@@ -51,11 +51,13 @@ class Posterior(ABC):
         raise UnavailableError("This posterior is over functions. Use `sample_functions`.")
 
     def log_evidence(self) -> Evidence:
+        """The log marginal likelihood in nats, with the `kind` of estimate that it is."""
         raise UnavailableError(
             "This method gives no estimate of the evidence. Laplace and the variational methods do."
         )
 
     def diagnostics(self) -> Any:
+        """For chains: R-hat, effective sample sizes, divergences and a verdict."""
         raise UnavailableError("Diagnostics are for chains. Fit a sampler, such as Microcanonical.")
 
     def update(self, data: Any, **options: Any) -> "Posterior":

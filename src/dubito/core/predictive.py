@@ -93,6 +93,7 @@ class Predictive:
 
     @cached_property
     def log_probs(self) -> Tensor:
+        """The logarithm of `probs`, which keeps the smallest of them."""
         self._require_labels("probs")
         return _join([block.summary.center for block in self.blocks])
 
@@ -118,10 +119,12 @@ class Predictive:
 
     @property
     def variance(self) -> Tensor:
+        """Of the target: `epistemic + aleatoric`. For labels, that of the one-hot code."""
         return self.mean * (1 - self.mean) if self.classes else self.epistemic + self.aleatoric
 
     @property
     def std(self) -> Tensor:
+        """The square root of `variance`."""
         return self.variance.sqrt()
 
     @cached_property

@@ -24,7 +24,8 @@ class Prior(ABC):
         return False
 
     @abstractmethod
-    def density(self, network: Network) -> "Density": ...
+    def density(self, network: Network) -> "Density":
+        """This prior over the flat vector of a network's uncertain weights."""
 
 
 class Density(Prior):

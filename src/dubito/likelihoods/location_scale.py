@@ -240,6 +240,12 @@ class StudentT(LocationScale):
 
     The scale is `scale` if given. Otherwise it varies by row as in `Heteroscedastic` if the network
     has two outputs for each target, and is learned as in `Gaussian` if it has one.
+
+    Args:
+        df: Degrees of freedom, above 2. Fewer give heavier tails.
+        scale: Of the noise, in the targets' units.
+        heteroscedastic: Decides outright whether the scale varies by row.
+        link: From a raw scale to a scale, "softplus" or "exp".
     """
 
     df: float = 8.0

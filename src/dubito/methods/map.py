@@ -19,6 +19,10 @@ class MAP(Training):
 
     With `validation` rows it keeps the weights that scored best on them. Without, where a learned
     noise could collapse, a fifth of the rows join late, once they have measured it.
+
+    Args:
+        reinitialize: True draws fresh weights, and False keeps the network's. By default, trained
+            layers are kept. Every method that trains takes this.
     """
 
     reinitialize: bool | None = None

@@ -4,8 +4,8 @@ A metric takes `(predictive, y)` and gives a float: the mean over all targets, e
 or token counting once. Ignored labels are left out.
 """
 
+from dubito.metrics.honesty import Reliability, calibration_error, ece, pit, reliability
 from dubito.metrics.ranking import RiskCoverage, aurc, auroc, fpr_at_95, risk_coverage
-from dubito.metrics.reliability import Reliability, calibration_error, ece, pit, reliability
 from dubito.metrics.scores import (
     accuracy,
     brier,

@@ -71,7 +71,7 @@ def risk_coverage(predictive: Predictive, y: Any, doubt: Any = None) -> RiskCove
 
 @Metric
 def aurc(predictive: Predictive, y: Any, doubt: Any = None) -> Tally:
-    """The area under `risk_coverage`. Lower is better."""
+    """The area under `risk_coverage`, with the targets ordered by `doubt`. Lower is better."""
     targets = checked_targets(predictive, y)
     if predictive.classes:
         confidence, guess = predictive.top

@@ -57,7 +57,7 @@ def crps(predictive: Predictive, y: Any) -> Tally:
 
 @Metric
 def coverage(predictive: Predictive, y: Any, level: float = 0.9) -> Tally:
-    """How often the interval, or for labels the prediction set, holds the target."""
+    """How often the interval at `level`, or for labels the prediction set, holds the target."""
     targets = checked_targets(predictive, y)
     if predictive.classes:
         inside = pick_labels(predictive.prediction_set(level), targets)
@@ -68,7 +68,7 @@ def coverage(predictive: Predictive, y: Any, level: float = 0.9) -> Tally:
 
 @Metric
 def width(predictive: Predictive, y: Any, level: float = 0.9) -> Tally:
-    """The length of the interval, or for labels the number of classes in the set."""
+    """The length of the interval at `level`, or for labels the number of classes in the set."""
     targets = checked_targets(predictive, y)
     if predictive.classes:
         return Tally.of(predictive, targets, predictive.prediction_set(level).count_nonzero(-1))

@@ -17,6 +17,8 @@ Arguments = ParamSpec("Arguments")
 
 
 class Estimate(NamedTuple):
+    """A metric's value, and an interval for it."""
+
     value: float
     lower: float
     upper: float
@@ -117,6 +119,7 @@ class Accumulator:
         self._batches.append(self._tally(*batch))
 
     def value(self) -> float:
+        """The metric on all rows so far."""
         return self._joined().value()
 
     def bootstrap(self, confidence: float = 0.95, resamples: int = 1000, seed: int = 0) -> Estimate:
@@ -139,7 +142,8 @@ def bootstrap(
     seed: int = 0,
     **options: Any,
 ) -> Estimate:
-    """`metric(*arguments, **options)`, and an interval that allows for the luck of the rows."""
+    """`metric(*arguments, **options)`, and an interval at `confidence` that allows for the luck
+    of the rows, from `resamples` draws of them."""
     accumulator = Accumulator(metric, **options)
     accumulator.update(*arguments)
     return accumulator.bootstrap(confidence, resamples, seed)

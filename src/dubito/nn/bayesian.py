@@ -101,6 +101,9 @@ class BayesianLayer(nn.Module):
 
 @final
 class BayesianLinear(BayesianLayer, nn.Linear):
+    """`nn.Linear` with independent normal weights. It takes that layer's arguments, `prior_std`
+    (by default that of `priors.Normal()`) and `estimator` (as in `methods.MeanField`)."""
+
     feature_axis = -1
 
     def operation(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -109,16 +112,25 @@ class BayesianLinear(BayesianLayer, nn.Linear):
 
 @final
 class BayesianConv1d(BayesianLayer, nn.Conv1d):
+    """`nn.Conv1d` with independent normal weights. It takes that layer's arguments, `prior_std`
+    (by default that of `priors.Normal()`) and `estimator` (as in `methods.MeanField`)."""
+
     feature_axis, operation = -2, nn.Conv1d._conv_forward
 
 
 @final
 class BayesianConv2d(BayesianLayer, nn.Conv2d):
+    """`nn.Conv2d` with independent normal weights. It takes that layer's arguments, `prior_std`
+    (by default that of `priors.Normal()`) and `estimator` (as in `methods.MeanField`)."""
+
     feature_axis, operation = -3, nn.Conv2d._conv_forward
 
 
 @final
 class BayesianConv3d(BayesianLayer, nn.Conv3d):
+    """`nn.Conv3d` with independent normal weights. It takes that layer's arguments, `prior_std`
+    (by default that of `priors.Normal()`) and `estimator` (as in `methods.MeanField`)."""
+
     feature_axis, operation = -4, nn.Conv3d._conv_forward
 
 

@@ -35,7 +35,8 @@ class IVONOptimizer(torch.optim.Optimizer):
         data: The training rows, as `dubito.fit` takes them.
         steps: How many times `step` will be called. The warm-up and the decay are built in.
         lr: The share of a Newton step that is taken.
-        prior, temperature: As for `dubito.fit` and `methods.IVON`.
+        prior: As for `dubito.fit`.
+        temperature: As for `methods.IVON`.
     """
 
     def __init__(
@@ -84,6 +85,7 @@ class IVONOptimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the distribution from the present gradients, and put a new draw in the network."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
         if self._done == self._steps:
@@ -143,6 +145,7 @@ class IVONOptimizer(torch.optim.Optimizer):
         return super().state_dict() | own
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take up a run from what `state_dict` gave."""
         given = state_dict.get("newton", [])
         if [tensor.shape for tensor in given] != [tensor.shape for tensor in self._saved()]:
             raise ValueError("This state is of another optimiser or network. Give IVON's own.")

@@ -17,7 +17,7 @@ from dubito.core.ranks import conformal_rank
 from dubito.core.rows import as_rows
 from dubito.core.storage import saved
 from dubito.ood.distances import Neighbors
-from dubito.ood.scores import by_row, entropy, row_entropy
+from dubito.ood.scores import by_row, entropy, likelihood_ratio, row_entropy
 
 _ROUNDING = 1e-4  # of a squared distance in single precision, in units of the total variance
 _THRESHOLD_ROWS = 8192
@@ -59,6 +59,7 @@ class TableDetector:
 
     @classmethod
     def fit(cls, rows: Any, false_alarms: float = 0.05) -> "TableDetector":
+        """From the training rows, of which it flags about the share `false_alarms`."""
         values = as_rows(rows, "rows")
         order = torch.randperm(len(values), generator=stream(0, "table"))[:_THRESHOLD_ROWS]
         kept = min(_TABLE_ROWS, max(64, _TABLE_VALUES // values.shape[1]))
@@ -80,6 +81,7 @@ class TableDetector:
         return cls(neighbors, lows[0], highs[0], unit, limit + _ROUNDING)
 
     def score(self, rows: Any) -> Tensor:
+        """For each row, higher where it is less familiar."""
         return torch.cat([self.neighbors.nearest(p) + extra for p, extra in self._parts(rows)])
 
     def __call__(self, rows: Any) -> Tensor:
@@ -125,6 +127,7 @@ class OutputDetector:
 
     @classmethod
     def fit(cls, familiar: Sequence[Predictive], false_alarms: float = 0.05) -> "OutputDetector":
+        """From predictions for familiar rows, of which it flags the share `false_alarms`."""
         if familiar[0].classes:
             blocks = [block for predictive in familiar for block in predictive.blocks]
             sizes = [block.shape[0] for block in blocks]
@@ -142,6 +145,7 @@ class OutputDetector:
         return cls(table.limit, table, scales)
 
     def score(self, predictive: Predictive) -> Tensor:
+        """For each row, higher where it is less familiar."""
         if self.table is None or self.scales is None:
             return entropy(predictive)
         rows = _mean_and_spread(predictive)
@@ -187,6 +191,7 @@ class Detector:
         return dataclasses.replace(detector, limit=limit + 0.01)
 
     def score(self, views: Sequence[Tensor]) -> Tensor:
+        """For each row, higher where it is less familiar."""
         floors = self.floors or [_ROUNDING] * len(self.spreads)
         parts = zip(self.neighbors, views, floors, self.spreads, strict=True)
         logs = [each(view).clamp_min(floor).log() / spread for each, view, floor, spread in parts]
@@ -194,3 +199,35 @@ class Detector:
 
     def __call__(self, views: Sequence[Tensor]) -> Tensor:
         return self.score(views) > self.limit
+
+
+@saved
+@final
+@dataclass(frozen=True, eq=False, repr=False)
+class DensityDetector:
+    """Flags rows by the `log_prob` of a model, such as those of `dubito.generative`.
+
+    The score is the negative log density or, with a `background` model, the likelihood ratio.
+    """
+
+    model: Any
+    background: Any = None
+    limit: float = math.inf
+
+    @classmethod
+    def fit(
+        cls, model: Any, held_out: Any, false_alarms: float = 0.05, background: Any = None
+    ) -> "DensityDetector":
+        """The threshold comes from familiar rows that the models were not fitted to."""
+        limit = threshold(cls(model, background).score(held_out), false_alarms)
+        # Tied rows, as bits often are, must not be told apart by a batch's rounding.
+        return cls(model, background, limit + 1e-5 * (1 + abs(limit)))
+
+    def score(self, x: Any) -> Tensor:
+        """For each row, higher where it is less familiar."""
+        if self.background is None:
+            return -self.model.log_prob(x)
+        return likelihood_ratio(self.model, self.background, x)
+
+    def __call__(self, x: Any) -> Tensor:
+        return ~(self.score(x) <= self.limit)  # a density that overflows is unfamiliar too

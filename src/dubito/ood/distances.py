@@ -77,6 +77,7 @@ class Mahalanobis:
 
     @classmethod
     def fit(cls, rows: Any, labels: Any = None) -> "Mahalanobis":
+        """From familiar rows. Without labels they count as one class."""
         values = as_rows(rows, "rows", least=2).double()
         count, width = values.shape
         if width > _WIDEST:

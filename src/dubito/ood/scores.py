@@ -48,7 +48,8 @@ def mutual_information(predictive: Predictive) -> Tensor:
 
 
 def energy(predictive: Predictive, temperature: float = 1.0) -> Tensor:
-    """-T log Σ exp(logit / T) (Liu et al., 2020), averaged over the draws."""
+    """-T log Σ exp(logit / T) at the `temperature` T (Liu et al., 2020), averaged over the
+    draws."""
     check_predictive(predictive, labels="energy")
     check_positive("temperature", temperature)
     return torch.cat([by_row(_energy(block, temperature)) for block in predictive.blocks])

@@ -62,7 +62,8 @@ def predictive_check(
 ) -> Axes:
     """The targets beside sets of targets drawn from the model (Gelman, Meng and Stern, 1996).
 
-    It compares their distributions, or else the number that `statistic` gives for each set.
+    It compares their distributions, or else the number that `statistic` gives for each set. There
+    are `replicates` sets: by default 30, or 200 for a statistic.
     """
     targets = checked_targets(predictive, y)
     drawn = predictive.sample(replicates or (200 if statistic else 30), seed=0)
@@ -93,7 +94,8 @@ def predictive_check(
 def risk_coverage(
     predictive: Predictive, y: Any, doubt: Any = None, *, ax: Axes | None = None
 ) -> Axes:
-    """The error when the model answers only the targets that it is surest of."""
+    """The error when the model answers only the targets that it is surest of, or those of least
+    `doubt`."""
     check_predictive(predictive)
     coverage, risk = metrics.risk_coverage(predictive, y, doubt)
     risk = risk if predictive.classes else np.sqrt(risk)

@@ -22,8 +22,8 @@ def bands(
     *,
     ax: Axes | None = None,
 ) -> Axes:
-    """The mean, intervals and sampled functions along one input `x` (numbers or dates), with any
-    `observed` (x, y)."""
+    """The mean, an interval for each of `levels` and some sampled `functions`, along one input
+    `x` (numbers or dates), with any `observed` (x, y)."""
     check_predictive(predictive, numbers="bands")
     check_count("functions", functions, 0)
     across, mean = positions(x), flat(predictive.mean)
@@ -61,7 +61,8 @@ def predicted_against_observed(
     *,
     ax: Axes | None = None,
 ) -> Axes:
-    """Each prediction and its interval against the truth, for at most 600 random targets."""
+    """Each prediction and its interval at `level` against the truth, for at most 600 random
+    targets. `name` labels the axes."""
     targets = flat(checked_targets(predictive, y, numbers="predicted_against_observed"))
     shown = np.random.default_rng(0).permutation(len(targets))[:_MOST_POINTS]
     mean, lower, upper = (flat(v)[shown] for v in (predictive.mean, *predictive.interval(level)))
@@ -84,7 +85,7 @@ def predicted_against_observed(
 def score_histogram(
     scores: Mapping[str, Any], threshold: float | None = None, *, ax: Axes | None = None
 ) -> Axes:
-    """The distribution of a score for each named group of rows."""
+    """The distribution of a score for each named group of rows, with a line at any `threshold`."""
     groups = {name: flat(values) for name, values in scores.items()}
     joined = np.concatenate(list(groups.values()))
     edges = np.histogram_bin_edges(joined[np.isfinite(joined)], 40)
@@ -106,8 +107,8 @@ def uncertainty_map(
     *,
     ax: Axes | None = None,
 ) -> Axes:
-    """One row's uncertainty at each pixel, averaged over any channels before the last two axes,
-    and laid over a grey `image` if there is one."""
+    """One row's uncertainty of the given `kind` at each pixel, averaged over any channels before
+    the last two axes, and laid over a grey `image` if there is one."""
     check_predictive(predictive)
     check_choice("kind", kind, ("total", "epistemic", "aleatoric"))
     epistemic, aleatoric = predictive.epistemic[row], predictive.aleatoric[row]

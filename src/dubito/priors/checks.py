@@ -34,7 +34,8 @@ def predictive(
     uncertain: Uncertain = None,
     seed: int = 0,
 ) -> Predictive:
-    """The prior predictive at x, in the network's own units. `sample_functions` gives its draws."""
+    """The prior predictive at x, in the network's own units. `sample_functions` gives its draws,
+    and the other arguments are as in `dubito.fit`."""
     check_count("draws", draws)
     private = Network(network, uncertain, _checked(x))
     if draws * private.size > _MOST_VALUES:

@@ -45,6 +45,10 @@ class StudentTPrior(Shrinkage):
         super().__post_init__()
         check_positive("df", self.df)
 
+    def __repr__(self) -> str:
+        """By its public name. Files know it by the class's, apart from the likelihood."""
+        return f"priors.StudentT(scale={self.scale!r}, df={self.df!r})"
+
     def terms(self, z: Tensor) -> tuple[Tensor, Tensor]:
         power, ratio = (self.df + 1) / 2, z.square() / self.df
         constant = math.lgamma(power) - math.lgamma(power - 0.5) - math.log(math.pi * self.df) / 2

@@ -11,9 +11,6 @@ ENTRIES = [
     entry("MeanField-local", methods.MeanField, "local"),
     entry("MeanField-flipout", methods.MeanField, "flipout"),
     entry("MeanField-graves", methods.MeanField, "graves"),
-    entry("LowRankCovariance", methods.LowRankCovariance),
-    entry("KroneckerCovariance", methods.KroneckerCovariance),
-    entry("FullCovariance", methods.FullCovariance),
     # Its doubt can fall away from the data.
     Entry(
         "VariationalDropout",
@@ -21,9 +18,6 @@ ENTRIES = [
         methods.VariationalDropout(),
         wary=False,
     ),
-    entry("MultiplicativeFlow", methods.MultiplicativeFlow),
-    entry("Hypernetwork", methods.Hypernetwork),
     entry("InducingWeights", methods.InducingWeights),
     entry("InducingWeights-ensemble", methods.InducingWeights, form="ensemble"),
-    entry("IVON", methods.IVON),
 ]

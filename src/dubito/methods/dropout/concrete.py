@@ -24,7 +24,7 @@ class ConcreteDropout(Training):
     """Inserts dropout as `MCDropout(rate)` does, and learns a rate for each matrix.
 
     A matrix M with K inputs and rate p adds Σ precision · M² / 2(1 - p) - K H(p) to the loss, where
-    H is a coin's entropy. The posterior's `rates` holds the result.
+    H is a coin's entropy. The posterior's `rates` holds the result. Each starts at `initial_rate`.
     """
 
     initial_rate: float = 0.05

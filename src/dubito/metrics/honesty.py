@@ -26,7 +26,8 @@ class Reliability(NamedTuple):
 def reliability(
     predictive: Predictive, y: Any, bins: int = 15, binning: Binning = "width"
 ) -> Reliability:
-    """The most probable class's probability against how often that class is right."""
+    """The most probable class's probability against how often that class is right, with `bins`
+    and `binning` as in `ece`."""
     stated, right = ece.tally(predictive, y, bins, binning).known.T
     return _binned(stated, right, bins, binning)
 
