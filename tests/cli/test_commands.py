@@ -93,6 +93,7 @@ def test_evaluate_agrees_with_the_predictions(dubito, regressor, classifier, new
     [
         ("fit absent.csv --target price", "absent.csv does not exist"),
         ("fit {train} --target prize", "Did you mean 'price'"),
+        ("fit {train} --target p", "Did you mean 'price'"),
         ("fit {train} --target same", "only one value"),
         ("fit {train} --target price --ignore price", "named twice"),
         ("fit {train} --target price --target price", "named twice"),
@@ -163,7 +164,9 @@ def test_several_targets_and_a_leak(dubito, train, tmp_path):
     output = (
         pd.DataFrame(dubito("predict", model, table).rows).drop(columns="unfamiliar").astype(float)
     )
-    scores = json.loads(dubito("evaluate", model, table, "--json").out)["targets"]
+    result = dubito("evaluate", model, table, "--json", "--report", page := tmp_path / "r.html")
+    scores = json.loads(result.out)["targets"]
+    assert page.read_text("utf-8").count("<h2>Useful, ") == 2
     for name in "price", "area":
         errors = (output[f"{name}_prediction"] - frame[name])[1:]
         assert scores[name]["mae"] == pytest.approx(errors.abs().mean(), rel=1e-3)

@@ -79,6 +79,19 @@ def test_one_row_and_an_unbounded_rule_still_give_a_page(task):
     assert not re.search(r"\b(nan|inf)\b", re.sub(r'base64,[^"]+', "", page))
 
 
+def test_several_targets_get_the_parts_that_each_would_get_alone():
+    (good, y, columns), (bad, other, _) = numbers(300), numbers(300, stated=0.3, seed=1)
+    both = Predictive.from_gaussian(np.c_[good.mean, bad.mean], np.c_[good.std, bad.std])
+    page = render(both, np.c_[y, other], target_name=["a", HOSTILE], columns=columns)
+    for p, truth, name in (good, y, "a"), (bad, other, HOSTILE):
+        alone = render(p, truth, target_name=name, columns=columns)
+        for paragraph in re.findall("<h2>.*?</h2>|<p>.*?</p>|<td.*?</td>", alone, re.DOTALL):
+            assert paragraph in page
+    assert "<script" not in page
+    with pytest.raises(ValueError, match="a name for each target"):
+        render(both, np.c_[y, other], target_name="a")
+
+
 def test_mismatches_are_named():
     p, y, _ = labels(40)
     with pytest.raises(ValueError, match="2 class names for 3"):

@@ -89,6 +89,16 @@ def test_categories_match_regardless_of_case_and_spacing():
     assert schema.read(new).codes[:, 0].tolist() == [2, 1, 0, -1, -1]
 
 
+def test_namibia_is_no_gap():
+    schema = Schema.infer({"a": ["NA", "ZA", None] * 2})
+    assert schema.read({"a": ["NA", "ZA", None, "?"]}).codes[:, 0].tolist() == [0, 1, 2, 2]
+    as_pandas_reads_it = {"a": [np.nan, "ZA"]}
+    assert Schema.infer({"a": ["NA", "ZA"] * 2}).read(as_pandas_reads_it).codes.tolist() == [
+        [0],
+        [1],
+    ]
+
+
 def test_codes_that_differ_by_case_stay_apart():
     assert only(["AA", "Aa", "aa"] * 5).categories == ("AA", "Aa", "aa")
     assert len(only(["male", "Male", "MALE", "female"] * 5).categories) == 2

@@ -71,6 +71,21 @@ def test_the_weekly_cycle_repeats_and_missing_dates_stay_missing():
     assert np.isnan(numbers[3]).all()
 
 
-def test_numbers_are_dates_only_under_such_a_name():
+def test_a_few_numbers_are_dates_only_under_such_a_name():
     table = {name: [45000, 45001, 45005] for name in ("Sale Date", "pay", "pay to date")}
     assert Schema.infer(table).read(table).numbers[0].tolist() == [19431, 45000, 45000]
+
+
+def test_a_spreadsheets_days_are_known_by_their_values():
+    days = 44_000 + 3 * np.arange(300)
+    table = {"listed": days, "zip": days, "pay": 40_000 + 10 * np.arange(300), "km": days - 20_000}
+    schema = Schema.infer(table)
+    assert schema.number_sources == ("listed",) * 5 + ("zip", "pay", "km")
+    # Real dates agree with the counts, and a wrong guess refuses no later number.
+    new = {name: [1] * 3 for name in table} | {"listed": ["44000", "2020-06-18", "125569"]}
+    assert schema.read(new).numbers[:, 0].tolist() == [18431, 18431, 100_000]
+
+
+def test_dates_of_which_most_have_lost_their_format():
+    table = {"sold": ["45352", "45353", "45354", "2024-03-04"]}
+    assert np.diff(Schema.infer(table).read(table).numbers[:, 0]).tolist() == [1, 1, 1]

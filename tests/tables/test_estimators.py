@@ -267,7 +267,7 @@ def test_several_targets_and_rows_without_one():
     model = quick().fit(X, both)
     lower, upper = model.predict_interval(NEW)
     truth = np.c_[NEW_Y, NEW_Y / 1e4]
-    assert model.target_names_ == ("price", "tax")
+    assert (model.target_names_, model.left_out_) == (("price", "tax"), 10)
     assert (((lower <= truth) & (truth <= upper)).mean(0) > 0.85).all()
 
 
@@ -303,6 +303,8 @@ def test_importance_finds_what_matters(regressor):
 def test_a_column_that_gives_the_target_away_is_named(regressor):
     assert regressor.leaks_ == ()
     assert quick().fit(X.assign(tax=Y / 7), Y).leaks_ == ("tax",)
+    total = quick().fit(X.assign(kind=["total"] + ["flat"] * 399), np.r_[Y.sum(), Y[1:]])
+    assert total.leaks_ == ()  # though that one row holds nearly all of the variance
     dear = Y > 1.25e6
     assert quick(BayesianClassifier).fit(X.assign(band=np.where(dear, "a", "b")), dear).leaks_ == (
         "band",
@@ -338,6 +340,10 @@ def test_method_and_likelihood_as_instances(tmp_path):
         ({"effort": "most"}, Y, "effort must be one of"),
         ({"method": "magic"}, Y, "'ensemble'"),
         ({"likelihood": "categorical"}, Y, "not for numbers"),
+        ({"likelihood": "quantiles"}, Y, "needs a density"),
+        ({"random_state": "a"}, Y, "random_state must be"),
+        ({"n_jobs": 0}, Y, "n_jobs must be"),
+        ({}, None, "y is None"),
         ({}, Y[:10], "400 rows and y has 10"),
         ({}, Y * np.nan, "is empty"),
         ({}, Y * np.inf, "infinit"),

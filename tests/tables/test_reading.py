@@ -78,9 +78,17 @@ def test_a_variant_reads_as_the_clean_file(tmp_path, variant):
 
 @pytest.mark.parametrize(
     ("text", "note"),
-    [(CLEAN + "Total,1465980,,\n", "total"), (CLEAN.replace("town\n", "town\n,$,m²,\n"), "units")],
+    [
+        (CLEAN + "Total,1465980,,\n", "total"),
+        (CLEAN + ",Sum,221.75,\nAverage,488660,,\nPrices exclude tax\n", "3 rows .* total"),
+        (CLEAN + "\nPrices exclude tax\nDraft\n", "2 rows .* note"),
+        (CLEAN + "Source: land registry,,,\n", "note"),
+        (CLEAN.replace("Oslo\n", "Oslo\nSubtotal,215980,,\n") + "Total,1465980,,\n", "total"),
+        (CLEAN.replace("Oslo\n", "Oslo\nsold,price,area,town\n"), "copy of the header"),
+        (CLEAN.replace("town\n", "town\n,$,m²,\n"), "units"),
+    ],
 )
-def test_totals_and_units_are_left_out_with_a_note(tmp_path, text, note):
+def test_rows_that_are_no_data_are_left_out_with_a_note(tmp_path, text, note):
     with pytest.warns(UserWarning, match=note):
         assert_is_clean(read_table(write(tmp_path, text)))
 
@@ -94,7 +102,7 @@ def test_gzip_and_parquet(tmp_path):
 
 
 def test_a_codec_that_is_not_for_text_is_refused(tmp_path):
-    with pytest.raises(ValueError, match="no encoding 'hex'"):
+    with pytest.raises(ValueError, match="'hex' is not a text encoding"):
         read_table(write(tmp_path, CLEAN), encoding="hex")
 
 
@@ -141,6 +149,8 @@ def test_other_encodings_are_asked_for(tmp_path, encoding):
         ('a,b\n\'x,5" pipe\ny\',"1\n2"\n', {"a": ["'x", "y'"], "b": ['5" pipe', "1\n2"]}),
         ("land,2019,2020\nNo,1,2\n", {"land": ["No"], "2019": ["1"], "2020": ["2"]}),
         ("a,b\nx;y;z,1\nu;v;w,2\n", {"a": ["x;y;z", "u;v;w"], "b": ["1", "2"]}),
+        ("a,b\nA B,1\nC D,2\nE F,\n", {"a": ["A B", "C D", "E F"], "b": ["1", "2", ""]}),
+        ("a,b\nMean,1\nMax,2\nMean,3\n", {"a": ["Mean", "Max", "Mean"], "b": [*"123"]}),
         ("a;b\n1,5;2,5\n", {"a": ["1,5"], "b": ["2,5"]}),
         ("a,b,c\nx,1,\n2,3,4\n3,4,5", {"a": [*"x23"], "b": [*"134"], "c": ["", "4", "5"]}),
         ("a,b,c\nx,,\n2,3,4\n3,4,5", {"a": [*"x23"], "b": ["", "3", "4"], "c": ["", "4", "5"]}),

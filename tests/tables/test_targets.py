@@ -3,6 +3,7 @@ import pandas as pd
 import polars as pl
 import pytest
 
+from dubito.tables import as_frame, read_table
 from dubito.tables.targets import encode_labels, read_numbers, read_target
 
 
@@ -21,7 +22,8 @@ from dubito.tables.targets import encode_labels, read_numbers, read_target
 )
 def test_the_task_follows_the_values(values, task):
     target = read_target(values)
-    assert (target.task, target.left_out) == (task, 0)
+    assert target.task == task
+    assert target.present.all()
 
 
 @pytest.mark.parametrize(
@@ -44,7 +46,7 @@ def test_labels_keep_their_values_and_type(labels):
 
 def test_rows_without_a_target_are_counted():
     target = read_target(pl.Series("price", ["1,5", None, "NA", "2", "7"]))
-    assert (target.name, target.left_out) == ("price", 2)
+    assert target.name == "price"
     assert target.present.tolist() == [True, False, False, True, True]
     assert target.values.tolist() == [1.5, 2, 7]
     assert read_target([1.0, np.nan, 0.0]).values.tolist() == [1, 0]
@@ -53,7 +55,6 @@ def test_rows_without_a_target_are_counted():
 @pytest.mark.parametrize(
     ("values", "task", "message"),
     [
-        (None, None, "y is None"),
         ([np.nan, np.nan], None, "is empty"),
         (["", "?"], None, "is empty"),
         ([], "regression", "is empty"),
@@ -63,7 +64,7 @@ def test_rows_without_a_target_are_counted():
         (["a", "A "], None, "only one class"),
         ([0.1, 0.2, 0.3], "classification", "continuous"),
         (["a", "b"], "regression", "'a' in row 1"),
-        ([*range(30), "ask"], None, "'ask' in row 31"),
+        ([*range(30), ">50"], None, "'>50' in row 31"),
         ([f"n{n}" for n in range(1001)], None, "limit is 1,000 classes"),
         (np.eye(2), None, "1d array"),
         ([1, 2], "ranking", "task must be"),
@@ -72,6 +73,33 @@ def test_rows_without_a_target_are_counted():
 def test_bad_targets(values, task, message):
     with pytest.raises(ValueError, match=message):
         read_target(values, task)
+
+
+def test_a_few_words_among_numbers_are_named_and_left_out():
+    with pytest.warns(UserWarning, match="also holds 'pending'"):
+        target = read_target([*range(30), "Pending"])
+    assert target.present.tolist() == [True] * 30 + [False]
+
+
+@pytest.mark.parametrize(
+    ("others", "in_a_frame", "in_a_file"),
+    [
+        (["ZA", "BW"], True, True),
+        (["EMEA", "APAC"], True, True),
+        (["Europe", "Asia"], True, False),
+        (["M", "F"], True, False),
+        (["YES", "NO"], False, False),
+        (["0", "1"], False, False),
+    ],
+)
+def test_when_na_is_a_label(tmp_path, others, in_a_frame, in_a_file):
+    labels = [*others, "NA", ""] * 3
+    (path := tmp_path / "t.csv").write_text("x,y\n" + "".join(f"1,{y}\n" for y in labels))
+    file = as_frame(read_table(path)).select(["y"])
+    for column, is_label in (pd.Series(labels), in_a_frame), (file, in_a_file):
+        target = read_target(column, "classification")
+        assert target.present.tolist() == [True, True, is_label, False] * 3
+        assert encode_labels(column, target.classes)[target.present].tolist() == list(target.values)
 
 
 def test_test_labels_map_onto_the_classes():

@@ -1,6 +1,5 @@
-"""The commands and their options."""
+"""The commands. Each reads its table first, so that a bad one is refused before PyTorch loads."""
 
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +7,8 @@ import typer
 
 import dubito
 from dubito.cli import options
-from dubito.cli.files import TableFile, check_output
+from dubito.cli.files import check_listing, check_output, read
+from dubito.cli.options import Learning, Listing, ModelFile, Source, grouped
 
 app = typer.Typer(
     add_completion=False,
@@ -17,12 +17,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["--help", "-h"]},
 )
-
-
-class Goal(StrEnum):
-    max = "max"
-    min = "min"
-    learn = "learn"
 
 
 def _print_version(asked: bool) -> None:
@@ -41,206 +35,121 @@ def introduce(
 
 
 @app.command()
+@grouped
 def fit(
-    table: options.Table,
-    target: options.Targets,
+    source: Source,
+    learning: Learning,
     out: Annotated[
         Path | None, typer.Option(help="The model file; by default TABLE's name + .safetensors.")
     ] = None,
-    task: options.TaskChoice = None,
-    ignore: options.Ignore = None,
-    effort: options.EffortChoice = options.Effort.default,
-    method: Annotated[
-        str | None, typer.Option(metavar="NAME", help="linear, ensemble, laplace, ...")
-    ] = None,
-    likelihood: options.Likelihood = None,
-    weight: options.Weight = None,
-    group: options.Group = None,
-    time: options.Time = None,
-    seed: options.Seed = 0,
-    encoding: options.Encoding = "utf-8",
-    sheet: options.Sheet = None,
-    decimal: options.Decimal = None,
-    dates: options.Dates = None,
+    method: Annotated[str | None, options.name("linear, ensemble, laplace, ...")] = None,
 ) -> None:
     """Fit a Bayesian neural network to a table, and save it."""
-    out = out or Path(f"{Path(table.name.removesuffix('.gz')).stem}.safetensors")
-    check_output(out, table)
-    frame = TableFile(table, encoding, sheet, decimal, dates).read()
+    out = out or Path(f"{Path(source.table.name.removesuffix('.gz')).stem}.safetensors")
+    check_output(out, source.table)
+    frame = read(source, needed=learning.target)
 
-    from dubito.cli import fitting, training
+    from dubito.cli import fitting
 
-    parts = training.divide(
-        frame,
-        target,
-        task=task and task.value,
-        likelihood=likelihood,
-        ignore=ignore or (),
-        weight=weight,
-        group=group,
-        time=time,
-    )
-    fitting.fit(
-        parts, out, effort=effort.value, method=method, likelihood=likelihood, random_state=seed
-    )
+    fitting.fit(frame, learning, method, out)
 
 
 @app.command()
-def predict(
-    model: options.ModelFile,
-    table: options.Table,
-    out: Annotated[
-        Path | None, typer.Option(help="A .csv, .tsv, .gz or .parquet file; else standard output.")
-    ] = None,
-    level: options.Level = 0.9,
-    keep: options.Keep = None,
-    encoding: options.Encoding = "utf-8",
-    sheet: options.Sheet = None,
-    decimal: options.Decimal = None,
-    dates: options.Dates = None,
-) -> None:
-    """Write a prediction and its uncertainty for each row of a table."""
-    if out:
-        check_output(out, model, table)
+@grouped
+def predict(model: ModelFile, source: Source, listing: Listing) -> None:
+    """Write a prediction and its uncertainty for each row."""
+    check_listing(listing.out, model, source.table)
+    frame = read(source, verbatim=listing.keep or ())
 
     from dubito.cli import predicting
 
-    source = TableFile(table, encoding, sheet, decimal, dates)
-    predicting.predict(model, source, out, level, keep or ())
+    predicting.predict(model, frame, listing)
 
 
 @app.command()
+@grouped
 def evaluate(
-    model: options.ModelFile,
-    table: options.Table,
-    target: options.TestTargets = None,
+    model: ModelFile,
+    source: Source,
+    target: Annotated[
+        list[str] | None, options.column("The true values, if not named as in training.")
+    ] = None,
     report: Annotated[
         Path | None, typer.Option(help="Also write an HTML page that explains the result.")
     ] = None,
     level: options.Level = 0.9,
     json: options.Json = False,
-    encoding: options.Encoding = "utf-8",
-    sheet: options.Sheet = None,
-    decimal: options.Decimal = None,
-    dates: options.Dates = None,
 ) -> None:
     """Score a model on rows whose true values are known."""
     if report:
-        check_output(report, model, table)
+        check_output(report, model, source.table)
+    frame = read(source, needed=target or ())
 
     from dubito.cli import evaluating
 
-    source = TableFile(table, encoding, sheet, decimal, dates)
-    evaluating.evaluate(model, source, target or (), level, json, report)
+    evaluating.evaluate(model, frame, target or (), level, json, report)
 
 
 @app.command()
+@grouped
 def importance(
-    model: options.ModelFile,
-    table: options.Table,
-    level: options.Level = 0.9,
-    json: options.Json = False,
-    encoding: options.Encoding = "utf-8",
-    sheet: options.Sheet = None,
-    decimal: options.Decimal = None,
-    dates: options.Dates = None,
+    model: ModelFile, source: Source, level: options.Level = 0.9, json: options.Json = False
 ) -> None:
-    """Say how much each column matters to a model, and how sure that is."""
+    """Say how much each column matters, and how sure that is."""
+    frame = read(source)
+
     from dubito.cli import explaining
 
-    explaining.importance(model, TableFile(table, encoding, sheet, decimal, dates), level, json)
+    explaining.importance(model, frame, level, json)
 
 
 @app.command()
+@grouped
 def compare(
-    table: options.Table,
-    target: options.Targets,
-    task: options.TaskChoice = None,
-    ignore: options.Ignore = None,
-    effort: options.EffortChoice = options.Effort.default,
+    source: Source,
+    learning: Learning,
     method: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME", help="Compare these with the linear baseline. Repeatable."),
+        list[str] | None, options.name("Compare these with the linear baseline. Repeatable.")
     ] = None,
-    likelihood: options.Likelihood = None,
-    weight: options.Weight = None,
-    group: options.Group = None,
-    time: options.Time = None,
     folds: Annotated[int, typer.Option(min=2, help="How often to fit each method.")] = 5,
     level: options.Level = 0.9,
     json: options.Json = False,
-    seed: options.Seed = 0,
-    encoding: options.Encoding = "utf-8",
-    sheet: options.Sheet = None,
-    decimal: options.Decimal = None,
-    dates: options.Dates = None,
 ) -> None:
     """Cross-validate several methods on a table, side by side."""
-    frame = TableFile(table, encoding, sheet, decimal, dates).read()
+    frame = read(source, needed=learning.target)
 
-    from dubito.cli import comparing, training
+    from dubito.cli import comparing
 
-    parts = training.divide(
-        frame,
-        target,
-        task=task and task.value,
-        likelihood=likelihood,
-        ignore=ignore or (),
-        weight=weight,
-        group=group,
-        time=time,
-    )
-    settings = {"effort": effort.value, "likelihood": likelihood, "random_state": seed}
-    comparing.compare(parts, method or (), folds, level, json, **settings)
+    comparing.compare(frame, learning, method or (), folds, level, json)
 
 
 @app.command()
+@grouped
 def suggest(
-    model: options.ModelFile,
-    table: options.Table,
+    model: ModelFile,
+    source: Source,
+    listing: Listing,
     count: Annotated[int, typer.Option(min=1, help="How many candidates to list.")] = 10,
     goal: Annotated[
-        Goal, typer.Option(help="Find the highest or lowest values, or learn the most.")
-    ] = Goal.max,
-    target: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The class or target to seek, of several.")
-    ] = None,
+        options.Goal, typer.Option(help="Find the highest or lowest values, or learn the most.")
+    ] = options.Goal.max,
+    target: Annotated[str | None, options.name("The class or target to seek, of several.")] = None,
     best: Annotated[
         float | None, typer.Option(help="The best value so far: rank by improvement on it.")
     ] = None,
     acquisition: Annotated[
-        str | None, typer.Option(metavar="NAME", help="confidence_bound, thompson, bald, ...")
+        str | None, options.name("confidence_bound, thompson, bald, ...")
     ] = None,
-    out: Annotated[
-        Path | None, typer.Option(help="A .csv, .tsv, .gz or .parquet file; else standard output.")
-    ] = None,
-    level: options.Level = 0.9,
-    keep: options.Keep = None,
     seed: options.Seed = 0,
-    encoding: options.Encoding = "utf-8",
-    sheet: options.Sheet = None,
-    decimal: options.Decimal = None,
-    dates: options.Dates = None,
 ) -> None:
-    """List the rows of a table that are best measured next, with the reasons."""
-    if out:
-        check_output(out, model, table)
+    """List the rows that are best measured next, and why."""
+    check_listing(listing.out, model, source.table)
+    frame = read(source, verbatim=listing.keep or True)
 
     from dubito.cli import suggesting
 
-    suggesting.suggest(
-        model,
-        TableFile(table, encoding, sheet, decimal, dates),
-        out,
-        count=count,
-        goal=goal.value,
-        target=target,
-        level=level,
-        keep=keep or (),
-        best=best,
-        acquisition=acquisition,
-        seed=seed,
-    )
+    rule = {"best": best, "acquisition": acquisition, "seed": seed}
+    suggesting.suggest(model, frame, listing, count, goal.value, target, **rule)
 
 
 @app.command()

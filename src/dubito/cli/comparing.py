@@ -1,26 +1,26 @@
 """`dubito compare`: methods side by side on one table."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from dubito.cli.evaluating import say_json
-from dubito.cli.fitting import say_targets
-from dubito.cli.printing import say, say_table
-from dubito.cli.training import Training
+from dubito.cli.options import Learning
+from dubito.cli.printing import say, say_json, say_table
+from dubito.cli.training import divide
 from dubito.tables import comparison
 from dubito.tables.choices import LINEAR
+from dubito.tables.frames import Frame
 
 
 def compare(
-    training: Training,
+    frame: Frame,
+    learning: Learning,
     methods: Sequence[str],
     folds: int,
     level: float,
     as_json: bool,
-    **settings: Any,
 ) -> None:
+    training = divide(frame, learning)
     if not as_json:
-        say_targets(training)
+        training.introduce()
     results = comparison.compare(
         training.X,
         training.y,
@@ -28,11 +28,8 @@ def compare(
         methods=list(dict.fromkeys([*methods, LINEAR])) if methods else comparison.USUAL_METHODS,
         folds=folds,
         level=level,
-        sample_weight=training.sample_weight,
-        groups=training.groups,
-        times=training.times,
-        n_jobs=-1,
-        **settings,
+        **training.by_row,
+        **learning.settings,
     )
     if as_json:
         say_json({"task": training.task, "folds": folds, "level": level, "methods": results})

@@ -1,22 +1,20 @@
 """`dubito evaluate`: how good a model's predictions and uncertainty are on labelled rows."""
 
-import json
-import math
+import dataclasses
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dubito import metrics
-from dubito.cli.files import TableFile
-from dubito.cli.predicting import Estimator, load_estimator
-from dubito.cli.printing import count, say, say_table
+from dubito.cli.models import load_model
+from dubito.cli.printing import count, say, say_json, say_table
 from dubito.core.predictive import Predictive
 from dubito.core.storage import replacing
-from dubito.tables.estimators import BayesianClassifier
+from dubito.tables.fitted import FittedTable
 from dubito.tables.frames import Frame, quote
-from dubito.tables.kinds import NumberColumn
 from dubito.tables.targets import encode_labels, read_numbers
 
 _MEANINGS = {
@@ -34,27 +32,24 @@ _MEANINGS = {
 
 def evaluate(
     model_file: Path,
-    table: TableFile,
+    frame: Frame,
     targets: Sequence[str],
     level: float,
     as_json: bool,
     report: Path | None,
 ) -> None:
-    model = load_estimator(model_file)
+    model = load_model(model_file, len(frame))
     if targets and len(targets) != len(model.target_names_):
         raise ValueError(f"Give one --target for each of {quote(model.target_names_)}.")
-    if report and len(model.target_names_) > 1:
-        raise ValueError("A report covers one target. Leave --report out, or fit a model for each.")
-    frame = table.read()
     try:
         y = frame.select(targets or model.target_names_)
     except ValueError as error:
         raise ValueError(
             f"{error} Evaluating needs true values: name them with --target."
         ) from None
-    X = frame if model.schema_.named else frame.drop(y.names)
+    X = frame if model.model_.schema.named else frame.drop(y.names)
     rows, truth = _known_rows(model, X, y)
-    predictive = model.predict_distribution(rows)
+    predictive = _remembering_regions(model.predict_distribution(rows))
     result: dict[str, Any] = {"rows": len(rows), "left_out": len(X) - len(rows)}
     result |= _measure(predictive, truth, y.names, level)
     if report:
@@ -72,23 +67,23 @@ def evaluate(
         say(f"Wrote the report to {report}.")
 
 
+def _remembering_regions(predictive: Predictive) -> Predictive:
+    """Several scores and pictures ask for the same intervals, which are slow to find."""
+    region = cache(predictive.prediction_set if predictive.classes else predictive.interval)
+    return dataclasses.replace(predictive, conformal=lambda _, level: region(level))
+
+
 def _write_report(
-    out: Path, model: Estimator, X: Frame, predictive: Predictive, truth: np.ndarray, level: float
+    out: Path, model: FittedTable, X: Frame, predictive: Predictive, truth: np.ndarray, level: float
 ) -> None:
     from dubito.report import render
 
-    cells, schema = model.schema_.read(X), model.schema_
-    numbers = zip(schema.number_sources, cells.numbers.T, strict=True)
-    plain = {column.name for column in schema.numeric if isinstance(column, NumberColumn)}
-    columns = {name: values for name, values in numbers if name in plain}
-    for column, codes in zip(schema.categorical, cells.codes.T, strict=True):
-        columns[column.name] = np.array([*column.categories, "(new)"], dtype=object)[codes]
     page = render(
         predictive,
         truth,
-        target_name=model.target_names_[0],
-        class_names=getattr(model, "classes_", None),
-        columns=columns,
+        target_name=model.target_names_,
+        class_names=None if model.classes_ is None else model.classes_.tolist(),
+        columns=model.model_.schema.legible(X),
         level=level,
     )
     with replacing(out) as temporary:
@@ -103,17 +98,6 @@ def say_scores(scores: dict[str, Any], level: float) -> None:
             if name in scores
         ]
     )
-
-
-def say_json(result: dict[str, Any]) -> None:
-    def plain(value: Any) -> Any:  # JSON has no infinity
-        if isinstance(value, dict):
-            return {key: plain(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [plain(item) for item in value]
-        return None if isinstance(value, float) and not math.isfinite(value) else value
-
-    say(json.dumps(plain(result)))
 
 
 def score_numbers(predictive: Predictive, y: np.ndarray, level: float) -> dict[str, Any]:
@@ -132,8 +116,8 @@ def _by_cell(predictive: Predictive, y: np.ndarray, level: float) -> dict[str, n
     }
 
 
-def _known_rows(model: Estimator, X: Frame, y: Frame) -> tuple[Frame, np.ndarray]:
-    if isinstance(model, BayesianClassifier):
+def _known_rows(model: FittedTable, X: Frame, y: Frame) -> tuple[Frame, np.ndarray]:
+    if model.classes_ is not None:
         truth = encode_labels(y, model.classes_)
         present = truth >= 0
     else:

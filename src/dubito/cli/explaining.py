@@ -2,16 +2,15 @@
 
 from pathlib import Path
 
-from dubito.cli.evaluating import say_json
-from dubito.cli.files import TableFile
-from dubito.cli.predicting import load_estimator
-from dubito.cli.printing import say, say_table
-from dubito.tables.relevance import Importance
+from dubito.cli.models import load_model
+from dubito.cli.printing import say, say_json, say_table
+from dubito.tables.frames import Frame
+from dubito.tables.relevance import Importance, importances
 
 
-def importance(model_file: Path, table: TableFile, level: float, as_json: bool) -> None:
-    model = load_estimator(model_file)
-    rows = model.importance(table.read(), level)
+def importance(model_file: Path, frame: Frame, level: float, as_json: bool) -> None:
+    model = load_model(model_file, len(frame)).model_
+    rows = importances(model, model.schema.read(frame), level)
     if as_json:
         say_json({"level": level, "columns": [row._asdict() for row in rows]})
         return

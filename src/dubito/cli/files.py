@@ -3,31 +3,37 @@
 import os
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from dubito.cli.options import Source
 
 if TYPE_CHECKING:
     from dubito.tables.frames import Frame
 
 
-@dataclass(frozen=True)
-class TableFile:
-    path: Path
-    encoding: str = "utf-8"
-    sheet: str | None = None
-    decimal: str | None = None  # "point" or "comma"
-    dates: str | None = None  # "day-first" or "month-first"
+def read(
+    source: Source, needed: Sequence[str] = (), verbatim: Sequence[str] | bool = ()
+) -> "Frame":
+    """Refuses a table that lacks a `needed` column."""
+    from dubito.tables import as_frame, read_table
 
-    def read(self, verbatim: Sequence[str] = ()) -> "Frame":
-        from dubito.tables.frames import as_frame
-        from dubito.tables.reading import read_table
+    frame = as_frame(
+        read_table(source.table, encoding=source.encoding, sheet=source.sheet, verbatim=verbatim),
+        decimal={"point": ".", "comma": ",", None: None}[source.decimal],
+        day_first=None if source.dates is None else source.dates == "day-first",
+    )
+    frame.select(needed)
+    return frame
 
-        return as_frame(
-            read_table(self.path, encoding=self.encoding, sheet=self.sheet, verbatim=verbatim),
-            decimal={"point": ".", "comma": ",", None: None}[self.decimal],
-            day_first=None if self.dates is None else self.dates == "day-first",
-        )
+
+def check_listing(out: Path | None, *inputs: Path) -> None:
+    from dubito.tables.reading import WORKBOOKS
+
+    if out:
+        check_output(out, *inputs)
+        if out.suffix.lower() in WORKBOOKS:
+            raise ValueError(f"Cannot write the workbook {out}. Use .csv, .tsv or .parquet.")
 
 
 def check_output(out: Path, *inputs: Path) -> None:

@@ -1,49 +1,30 @@
 """`dubito fit`: fit a model, save it, and say how the table was read."""
 
 from pathlib import Path
-from typing import Any
 
-from dubito.cli.printing import count, say, say_names
-from dubito.cli.training import Training
-from dubito.files import save
+from dubito.cli.models import save_model
+from dubito.cli.options import Learning
+from dubito.cli.printing import say, say_names
+from dubito.cli.training import divide
 from dubito.tables.columns import Schema
-from dubito.tables.estimators import BayesianClassifier, BayesianRegressor
-from dubito.tables.frames import quote
+from dubito.tables.fitted import FittedTable
+from dubito.tables.frames import Frame
 from dubito.tables.kinds import CategoryColumn, DroppedColumn
 
 
-def fit(training: Training, out: Path, **settings: Any) -> None:
-    say_targets(training)
-    kind = BayesianRegressor if training.task == "regression" else BayesianClassifier
-    model = kind(n_jobs=-1, **settings).fit(
-        training.X,
-        training.y,
-        sample_weight=training.sample_weight,
-        groups=training.groups,
-        times=training.times,
-    )
-    save(model, out)
-    _say_columns(model.schema_, training.set_aside)
+def fit(frame: Frame, learning: Learning, method: str | None, out: Path) -> None:
+    training = divide(frame, learning)
+    training.introduce()
+    settings = learning.settings | {"method": method}
+    model = FittedTable.fit(training.X, training.y, training.task, settings, **training.by_row)
+    save_model(model, out)
+    _say_columns(model.model_.schema, training.set_aside)
     for name in model.leaks_:
         say(
             f"Warning: {name!r} all but equals the target. If it will not be known when you "
             "predict, fit again with --ignore for it."
         )
     say(f"Saved the model to {out}.")
-
-
-def say_targets(training: Training) -> None:
-    first = training.targets[0]
-    reason = "" if first.reason == "as asked" else f", since {first.reason}"
-    say(f"Task: {first.task} of {quote(training.y.names)}{reason}.")
-    if first.classes is not None:
-        say(f"Classes: {quote(first.classes.tolist(), 12)}.")
-    used = int(training.present.sum())
-    left_out = len(training.X) - used
-    say(
-        f"Rows: {used:,}"
-        + (f", after leaving out {count(left_out, 'row')} with no target." if left_out else ".")
-    )
 
 
 def _say_columns(schema: Schema, set_aside: dict[str, str]) -> None:

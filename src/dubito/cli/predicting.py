@@ -6,47 +6,31 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from dubito.cli.files import TableFile
+from dubito.cli.models import load_model
+from dubito.cli.options import Listing
 from dubito.cli.printing import count, say
 from dubito.core.predictive import Predictive
 from dubito.core.progress import progress_bar
-from dubito.files import load
-from dubito.tables.estimators import BayesianClassifier, BayesianRegressor
+from dubito.tables.fitted import FittedTable
 from dubito.tables.frames import Frame
-from dubito.tables.writing import check_format, write_table
+from dubito.tables.writing import write_table
 
-Estimator = BayesianRegressor | BayesianClassifier
 _BLOCK_CELLS = 2_000_000
 
 
-def load_estimator(path: Path) -> Estimator:
-    model = load(path)
-    if not isinstance(model, Estimator):
-        raise ValueError(
-            f"{path} holds a {type(model).__name__}, not a model of a table. "
-            "Give a file from `dubito fit`, or a saved BayesianRegressor or BayesianClassifier."
-        )
-    return model
-
-
-def predict(
-    model_file: Path, table: TableFile, out: Path | None, level: float, keep: Sequence[str]
-) -> None:
-    if out:
-        check_format(out)
-    model = load_estimator(model_file)
-    frame = table.read(verbatim=keep)
-    kept = frame.select(keep)
-    width = len(model.schema_.columns) + len(getattr(model, "classes_", ()))
+def predict(model_file: Path, frame: Frame, listing: Listing) -> None:
+    model, out = load_model(model_file, len(frame)), listing.out
+    schema, kept = model.model_.schema, frame.select(listing.keep or ())
+    width = len(schema.columns) + (0 if model.classes_ is None else len(model.classes_))
     size = min(50_000, _BLOCK_CELLS // width)
     parts = [slice(start, start + size) for start in range(0, len(frame), size)]
     for part in parts[1:]:  # a bad cell is found before any row is written
-        model.schema_.read(frame[part])
+        schema.read(frame[part])
 
     def blocks() -> Iterator[pa.Table]:
         with progress_bar("Predicting", len(parts), None if out else False) as advance:
             for part in parts:
-                columns = predicted_columns(model, frame[part], level)
+                columns = predicted_columns(model, frame[part], listing.level)
                 yield pa.table(copied_columns(kept[part], columns) | columns)
                 advance(1)
 
@@ -55,9 +39,9 @@ def predict(
         say(f"Wrote {count(len(frame), 'prediction')} to {out}.")
 
 
-def predicted_columns(model: Estimator, frame: Frame, level: float) -> dict[str, np.ndarray]:
+def predicted_columns(model: FittedTable, frame: Frame, level: float) -> dict[str, np.ndarray]:
     predictive = model.predict_distribution(frame)
-    if isinstance(model, BayesianClassifier):
+    if model.classes_ is not None:
         return _class_columns(predictive, model.classes_, level)
     columns = _number_columns(predictive, model.target_names_, level)
     return columns | {"unfamiliar": predictive.unfamiliar.numpy()}
@@ -95,11 +79,13 @@ def _class_columns(
 ) -> dict[str, np.ndarray]:
     probabilities = predictive.probs.numpy()
     labels = classes.astype(str)
-    sets = ["|".join(labels[mask]) for mask in predictive.prediction_set(level).numpy()]
+    masks = predictive.prediction_set(level).contiguous().numpy()
+    _, first, which = np.unique(masks.view(f"V{len(labels)}"), True, True)  # few sets differ
+    sets = ["|".join(labels[mask]) for mask in masks[first]]
     return {
         "prediction": classes[probabilities.argmax(1)],
         "probability": probabilities.max(1),
-        "set": np.array(sets, dtype=object),
+        "set": np.array(sets, dtype=object)[which.ravel()],
         "epistemic": predictive.epistemic.numpy(),
         "aleatoric": predictive.aleatoric.numpy(),
         "unfamiliar": predictive.unfamiliar.numpy(),

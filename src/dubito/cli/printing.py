@@ -1,9 +1,12 @@
 """Plain text for the terminal. Nothing here reads markup, so users' text stays as it is."""
 
+import json
+import math
 import re
 import shutil
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 
 def say(text: str = "", *, error: bool = False) -> None:
@@ -32,6 +35,17 @@ def say_table(rows: Sequence[Sequence[object]]) -> None:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         say("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def say_json(result: dict[str, Any]) -> None:
+    def plain(value: Any) -> Any:  # JSON has no infinity
+        if isinstance(value, dict):
+            return {key: plain(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [plain(item) for item in value]
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    say(json.dumps(plain(result)))
 
 
 def count(number: int, noun: str) -> str:

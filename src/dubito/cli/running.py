@@ -1,5 +1,7 @@
 """Running a command as a process: one message and an exit status for whatever stops it."""
 
+import atexit
+import gc
 import io
 import signal
 import sys
@@ -13,6 +15,11 @@ from dubito.cli.printing import say
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exit with 0, 1 for bad input, 2 for bad usage, or 130 when interrupted."""
+    if arguments is None:  # the process is ours
+        # Imports make a million lasting objects. Searching them for cycles, on the way in and
+        # again on the way out, would take a quarter of a short run.
+        gc.set_threshold(1_000_000)
+        atexit.register(gc.freeze)
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

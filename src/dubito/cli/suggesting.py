@@ -1,6 +1,5 @@
 """`dubito suggest`: the candidates to measure next, with the reasons."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,40 +7,33 @@ import numpy as np
 import pyarrow as pa
 
 from dubito.cli import printing
-from dubito.cli.files import TableFile
-from dubito.cli.predicting import Estimator, copied_columns, load_estimator, predicted_columns
+from dubito.cli.models import load_model
+from dubito.cli.options import Listing
+from dubito.cli.predicting import copied_columns, predicted_columns
 from dubito.decisions import rank
-from dubito.tables.estimators import BayesianClassifier
-from dubito.tables.frames import quote
-from dubito.tables.writing import check_format, write_table
+from dubito.tables.fitted import FittedTable
+from dubito.tables.frames import Frame, quote
+from dubito.tables.writing import write_table
 
 
 def suggest(
     model_file: Path,
-    table: TableFile,
-    out: Path | None,
-    *,
+    frame: Frame,
+    listing: Listing,
     count: int,
     goal: Any,
     target: str | None,
-    level: float,
-    keep: Sequence[str],
     **options: Any,
 ) -> None:
-    if out:
-        check_format(out)
-    model = load_estimator(model_file)
-    sought = _sought(model, goal, target)
-    frame = table.read()
-    names = list(keep or frame.names)
-    kept = table.read(verbatim=names).select(names)
+    model, out = load_model(model_file, len(frame)), listing.out
+    sought, kept = _sought(model, goal, target), frame.select(listing.keep or frame.names)
     if count > len(frame):
         printing.say(f"Note: there are only {printing.count(len(frame), 'candidate')}.", error=True)
     ranking = rank(model, frame, min(count, len(frame)), goal, target=sought, **options)
     columns = {
         "rank": np.arange(1, len(ranking.rows) + 1),
         "row": ranking.rows + 1,
-        **predicted_columns(model, frame[ranking.rows], level),
+        **predicted_columns(model, frame[ranking.rows], listing.level),
         "score": ranking.scores,
     }
     write_table([pa.table(copied_columns(kept[ranking.rows], columns) | columns)], out)
@@ -49,10 +41,10 @@ def suggest(
         printing.say(f"Wrote {printing.count(len(ranking.rows), 'suggestion')} to {out}.")
 
 
-def _sought(model: Estimator, goal: str, target: str | None) -> Any:
+def _sought(model: FittedTable, goal: str, target: str | None) -> Any:
     """The class or the target column that `--target` names."""
-    labels = isinstance(model, BayesianClassifier)
-    known = model.classes_.tolist() if labels else list(model.target_names_)
+    labels = model.classes_ is not None
+    known = list(model.target_names_) if model.classes_ is None else model.classes_.tolist()
     by_text = {str(name): name for name in known}
     if target is None and (goal == "learn" or len(known) <= 1 + labels):
         if labels and goal != "learn":

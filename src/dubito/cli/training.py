@@ -1,56 +1,51 @@
 """Dividing a file's columns between features, targets, weights, groups and times."""
 
 from collections import Counter
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from dubito.tables.cells import distinct, group_spellings, is_missing, is_text
+from dubito.cli.options import Learning
+from dubito.cli.printing import count, say
+from dubito.tables.cells import count_labels, group_spellings, is_text
 from dubito.tables.choices import named_likelihood
 from dubito.tables.examples import read_times
-from dubito.tables.frames import Frame, as_column
-from dubito.tables.targets import Target, read_numbers, read_target
+from dubito.tables.frames import Frame, as_column, quote
+from dubito.tables.targets import Target, Targets, read_numbers
 
 
 @dataclass(frozen=True, eq=False)
 class Training:
     X: Frame
     y: Frame
-    targets: list[Target]
+    targets: Targets
     set_aside: dict[str, str]  # columns that are no features, and why
-    sample_weight: np.ndarray | None
-    groups: np.ndarray | None
-    times: np.ndarray | None
+    by_row: dict[str, Any]  # sample_weight, groups and times, where given
 
     @property
     def task(self) -> str:
-        return self.targets[0].task
+        return self.targets.first.task
 
-    @property
-    def present(self) -> np.ndarray:
-        return np.logical_and.reduce([target.present for target in self.targets])
+    def introduce(self) -> None:
+        first, used = self.targets.first, len(self.targets.values)
+        reason = "" if first.reason == "as asked" else f", since {first.reason}"
+        say(f"Task: {first.task} of {quote(self.y.names)}{reason}.")
+        if first.classes is not None:
+            say(f"Classes: {quote(first.classes.tolist(), 12)}.")
+        left_out = f", after leaving out {count(len(self.X) - used, 'row')} with no target"
+        say(f"Rows: {used:,}{left_out if used < len(self.X) else ''}.")
 
 
-def divide(
-    frame: Frame,
-    target: Sequence[str],
-    *,
-    task: str | None = None,
-    likelihood: str | None = None,
-    ignore: Sequence[str] = (),
-    weight: str | None = None,
-    group: str | None = None,
-    time: str | None = None,
-) -> Training:
-    y = frame.select(target)
-    roles = {"ignored": ignore, "weights": [weight], "groups": [group]}
+def divide(frame: Frame, learning: Learning) -> Training:
+    y = frame.select(learning.target)
+    roles = {"ignored": learning.ignore, "weights": [learning.weight], "groups": [learning.group]}
     set_aside = {
         name: role
         for role, names in roles.items()
-        for name in frame.select(name for name in names if name is not None).names
+        for name in frame.select(name for name in names or () if name is not None).names
     }
     if twice := [name for name, uses in Counter([*y.names, *set_aside]).items() if uses > 1]:
         raise ValueError(f"The target {twice[0]!r} is named twice. Give each column one role.")
@@ -58,33 +53,32 @@ def divide(
     if not X.names:
         raise ValueError("No column is left to predict from. The table needs more than a target.")
 
-    if task is None and likelihood:
-        task = "classification" if named_likelihood(likelihood).labels else "regression"
-    elif task is None and len(target) > 1:
-        task = "regression"
-    if task == "classification" and len(target) > 1:
-        raise ValueError("Several targets must all be numbers. Fit each class column by itself.")
-    targets = [read_target(y.pick([index]), task) for index in range(len(target))]
-    if (classes := targets[0].classes) is not None:
-        if len(classes) > max(20, len(targets[0].values) / 2):
+    task = learning.task and learning.task.value
+    if task is None and learning.likelihood:
+        task = "classification" if named_likelihood(learning.likelihood).labels else "regression"
+    targets = Targets.read(y, task)
+    if (classes := targets.first.classes) is not None:
+        if len(classes) > max(20, len(targets.values) / 2):
             raise ValueError(
                 f"The target {y.names[0]!r} has {len(classes):,} different values in "
                 f"{len(frame):,} rows, too few rows a class to learn from. Check --target."
             )
-        y = _with_whole_numbers(y, targets[0])
+        y = _with_whole_numbers(y, targets.first)
 
-    present = np.logical_and.reduce([target.present for target in targets])
-    extras: list[np.ndarray | None] = []
-    for name, read in (weight, read_numbers), (group, _read_groups), (time, read_times):
-        if name is None:
-            extras.append(None)
-            continue
-        column = frame.select([name])
-        values = read(column)
-        if (gaps := np.isnan(values) & present).any():
-            raise ValueError(f"{column.locate(int(gaps.argmax()))}. Give every row a value there.")
-        extras.append(np.nan_to_num(values))
-    return Training(X, y, targets, set_aside, *extras)
+    by_row = {}
+    readers: Any = {
+        "sample_weight": (learning.weight, read_numbers),
+        "groups": (learning.group, _read_groups),
+        "times": (learning.time, read_times),
+    }
+    for role, (name, read) in readers.items():
+        if name is not None:
+            values = read(column := frame.select([name]))
+            if (gaps := np.isnan(values) & targets.present).any():
+                place = column.locate(int(gaps.argmax()))
+                raise ValueError(f"{place}. Give every row a value there.")
+            by_row[role] = np.nan_to_num(values)
+    return Training(X, y, targets, set_aside, by_row)
 
 
 def _with_whole_numbers(y: Frame, target: Target) -> Frame:
@@ -100,7 +94,7 @@ def _with_whole_numbers(y: Frame, target: Target) -> Frame:
 
 
 def _read_groups(column: Frame) -> np.ndarray:
-    values, index = distinct(column.column())
-    groups = group_spellings({value: 1 for value in values if not is_missing(value)})
+    counts, values, index = count_labels(column)
+    groups = group_spellings(dict.fromkeys(counts, 1))
     code = {value: number for number, group in enumerate(groups) for value in group}
     return np.array([code.get(value, np.nan) for value in values], dtype=float)[index]

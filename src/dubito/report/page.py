@@ -4,7 +4,7 @@ import base64
 import io
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from importlib import resources
+from functools import cache
 from typing import Any
 
 import jinja2
@@ -17,6 +17,7 @@ from dubito import metrics, plots
 from dubito.core.errors import check_level
 from dubito.core.predictive import Predictive, checked_targets
 from dubito.report.findings import LEAST_ROWS, PLENTY_OF_ROWS, Share, examine
+from dubito.report.outputs import one_output
 from dubito.report.weak_spots import SEARCHED_ROWS, weak_spots
 from dubito.report.wording import number, percent
 
@@ -27,28 +28,70 @@ def render(
     predictive: Predictive,
     y: Any,
     *,
-    target_name: str,
+    target_name: str | Sequence[str],
     class_names: Sequence[Any] | None = None,
     columns: Mapping[str, Any] | None = None,
     level: float = 0.9,
 ) -> str:
-    """One self-contained HTML page about predictions for test rows, with one target in each.
+    """One self-contained HTML page that says whether to trust predictions for some test rows.
 
     Args:
+        predictive: One class, or one or several numbers, for each row.
         y: The true numbers, or the true classes as numbers from zero.
+        target_name: What is predicted. Several numbers take a name each, and get a part each.
+        class_names: What the page calls each class; by default its number.
         columns: Each column's raw values, among which to look for where the model is weak.
         level: Of the intervals or sets.
     """
     check_level("level", level)
     targets = checked_targets(predictive, y)
-    if targets.numel() != len(targets) or (predictive.classes and (targets < 0).any()):
+    titles = [target_name] if isinstance(target_name, str) else list(map(str, target_name))
+    several = len(titles) > 1 and targets.ndim == 2 and not predictive.classes
+    if targets[0].numel() != len(titles) or (len(titles) > 1 and not several):
         raise ValueError(
-            f"The report needs one known target in each row, got shape {tuple(targets.shape)}. "
-            "Report on one output at a time, and leave out the rows with ignored labels."
+            f"The report needs a name for each target of a row, got {len(titles)} for targets of "
+            f"shape {tuple(targets.shape)}. It takes one class, or a flat row of numbers."
         )
+    if predictive.classes and (targets < 0).any():
+        raise ValueError("Some labels are marked as ignored. Leave those rows out of the report.")
     names = list(map(str, range(predictive.classes or 0) if class_names is None else class_names))
     if len(names) != (predictive.classes or 0):
         raise ValueError(f"Got {len(names)} class names for {predictive.classes or 0} classes.")
+    each = [(predictive, targets)]
+    if several:
+        each = [(one_output(predictive, k), column) for k, column in enumerate(targets.T)]
+    parts = [_part(*pair, t, names, columns, level) for pair, t in zip(each, titles, strict=True)]
+    return _template().render(
+        parts=parts,
+        labels=bool(predictive.classes),
+        rows=len(targets),
+        level=level,
+        class_count=len(names),
+        least_rows=LEAST_ROWS,
+        plenty_of_rows=PLENTY_OF_ROWS,
+        searched_rows=SEARCHED_ROWS,
+    )
+
+
+@cache
+def _template() -> jinja2.Template:
+    loader = jinja2.PackageLoader("dubito.report", ".")
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters |= {"number": number, "percent": percent}
+    return environment.get_template("page.html")
+
+
+def _part(
+    predictive: Predictive,
+    targets: Tensor,
+    title: str,
+    class_names: list[str],
+    columns: Mapping[str, Any] | None,
+    level: float,
+) -> tuple[Any, ...]:
+    """What the page says of one target, in the order that the template unpacks."""
     findings = examine(predictive, targets, level)
     spots = None
     if columns is not None:
@@ -58,28 +101,12 @@ def render(
         "risk": _picture(plots.risk_coverage, predictive, targets),
     }
     if not predictive.classes:
-        name = "".join(c if c.isprintable() else " " for c in str(target_name))
+        name = "".join(c if c.isprintable() else " " for c in title)
         name = name if len(name) <= _NAME_LENGTH else name[: _NAME_LENGTH - 1] + "…"
         scatter = plots.predicted_against_observed
         pictures["scatter"] = _picture(scatter, predictive, targets, level, name)
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    environment.filters |= {"number": number, "percent": percent}
-    source = resources.files("dubito.report").joinpath("page.html").read_text("utf-8")
-    return environment.from_string(source).render(
-        target=str(target_name),
-        labels=bool(predictive.classes),
-        rows=len(targets),
-        level=level,
-        found=findings,
-        spots=spots,
-        classes=_hardest_classes(predictive, targets, names) if predictive.classes else [],
-        class_count=len(names),
-        pictures=pictures,
-        figures=_figures(predictive, targets),
-        least_rows=LEAST_ROWS,
-        plenty_of_rows=PLENTY_OF_ROWS,
-        searched_rows=SEARCHED_ROWS,
-    )
+    classes = _hardest_classes(predictive, targets, class_names) if predictive.classes else []
+    return title, findings, spots, classes, pictures, _figures(predictive, targets)
 
 
 def _picture(draw: Callable[..., Any], *arguments: Any) -> str:

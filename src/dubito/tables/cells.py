@@ -4,10 +4,13 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from dubito.tables.frames import Frame
 
 MISSING = frozenset(
     {"", "?", "na", "n/a", "n.a.", "nan", "nat", "null", "<na>", "\\n", "#n/a", "#na"}
@@ -52,6 +55,32 @@ def is_missing(value: object) -> bool:
     if isinstance(value, str):
         return value.strip().lower() in MISSING
     return value is None or value != value
+
+
+def count_labels(column: Frame) -> tuple[dict[Any, int], list, np.ndarray]:
+    """The rows that hold each value of a column of categories, missing cells aside. Then what
+    `distinct` gives."""
+    values, index = distinct(column.column())
+    counts = dict(zip(values, np.bincount(index).tolist(), strict=True))
+    words = [v for v in counts if isinstance(v, str) and v.strip().lower() in ("na", "null")]
+    if words:
+        others = {str(v).strip() for v in distinct(column.whole().column())[0] if not is_missing(v)}
+        words = [word for word in words if _is_label(word.strip(), others, column.has_nulls)]
+    return {v: n for v, n in counts.items() if v in words or not is_missing(v)}, values, index
+
+
+def _is_label(word: str, others: set[str], has_nulls: bool) -> bool:
+    """Whether a word for "missing" is rather Namibia, North America or sodium.
+
+    >>> [_is_label("NA", others, False) for others in ({"EU", "APAC"}, {"YES", "NO"}, {"M", "F"})]
+    [True, False, False]
+    """
+    if all(other.lower() in FLAGS or re.fullmatch(r"[-+\d.,]+", other) for other in others):
+        return False
+    codes = all(re.fullmatch("[A-Z]{2,5}", other) for other in others) and any(
+        len(other) == 2 or other in ("EMEA", "APAC") for other in others
+    )
+    return has_nulls or word == "Na" or (word == "NA" and codes)
 
 
 def squeeze(value: object) -> str:
@@ -104,6 +133,8 @@ class Lookup:
 
     def find(self, value: object) -> int:
         """The value's code, or -1."""
+        if value is None or value != value:
+            return -1
         text = squeeze(value)
         return self.exact.get(text, self.loose.get(text.casefold(), -1))
 

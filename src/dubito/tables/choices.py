@@ -1,6 +1,7 @@
 """The methods and likelihoods that the estimators and the shell know by name."""
 
 import inspect
+from types import ModuleType
 from typing import Any
 
 from dubito import likelihoods, methods
@@ -11,21 +12,18 @@ from dubito.core.storage import saved
 
 DEFAULT, LINEAR, GP = "default", "linear", "gp"
 
-_METHODS: dict[str, type[Method]] = {
-    name.lower(): saved(kind)  # an estimator's file holds its settings
-    for name, kind in vars(methods).items()
-    if inspect.isclass(kind) and issubclass(kind, Method) and not inspect.isabstract(kind)
-}
+
+def _by_name(module: ModuleType, family: type) -> dict[str, Any]:
+    kinds = (kind for kind in vars(module).values() if inspect.isclass(kind))
+    return {
+        kind.__name__.lower(): saved(kind)  # an estimator's file holds its settings
+        for kind in kinds
+        if issubclass(kind, family) and not inspect.isabstract(kind)
+    }
+
+
+_METHODS, _LIKELIHOODS = _by_name(methods, Method), _by_name(likelihoods, Likelihood)
 METHOD_NAMES = (DEFAULT, LINEAR, GP, *sorted(_METHODS))
-LIKELIHOODS: dict[str, Likelihood] = {
-    "studentt": likelihoods.StudentT(),
-    "gaussian": likelihoods.Gaussian(),
-    "heteroscedastic": likelihoods.Heteroscedastic(),
-    "mixture": likelihoods.Mixture(),
-    "poisson": likelihoods.Poisson(),
-    "categorical": likelihoods.Categorical(),
-    "bernoulli": likelihoods.Bernoulli(),
-}
 
 
 def _plain(name: str) -> str:
@@ -46,13 +44,15 @@ def choose_method(method: Any) -> Method | str:
 
 
 def named_likelihood(name: str) -> Likelihood:
-    check_choice("likelihood", _plain(name), LIKELIHOODS)
-    return LIKELIHOODS[_plain(name)]
+    check_choice("likelihood", _plain(name), sorted(_LIKELIHOODS))
+    return _LIKELIHOODS[_plain(name)]()
 
 
 def choose_likelihood(likelihood: Any, labels: bool) -> Likelihood | None:
     if not isinstance(likelihood, Likelihood | None):
         likelihood = named_likelihood(str(likelihood))
+    if isinstance(likelihood, likelihoods.Quantiles):
+        raise ValueError("A table's model needs a density, which Quantiles lacks. Leave it out.")
     if likelihood is not None and likelihood.labels != labels:
         raise ValueError(
             f"The {type(likelihood).__name__} likelihood is not for "

@@ -1,6 +1,5 @@
 """The schema of a table: learned once from training rows, then used to read any rows."""
 
-import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +8,7 @@ from typing import Any, final
 import numpy as np
 
 from dubito.core.storage import saved
-from dubito.tables.frames import Frame, as_frame, find_columns, quote
+from dubito.tables.frames import Frame, as_frame, find_columns
 from dubito.tables.kinds import (
     CategoryColumn,
     Column,
@@ -17,6 +16,7 @@ from dubito.tables.kinds import (
     DroppedColumn,
     NumberColumn,
     refuse_infinite,
+    warn_of_strays,
 )
 from dubito.tables.recognition import recognize
 
@@ -70,12 +70,7 @@ class Schema:
                 "Add a column of numbers, dates or categories that varies."
             )
         for column in schema.numeric:
-            if column.strays:
-                warnings.warn(
-                    f"Column {column.name!r} also holds {quote(column.strays, 4)}. Those cells are "
-                    "read as missing; correct them if they stand for values.",
-                    stacklevel=2,
-                )
+            warn_of_strays(column.name, column.strays)
         return schema
 
     @property
@@ -123,6 +118,22 @@ class Schema:
         for index, category in enumerate(self.categorical):
             codes[:, index] = category.read(frame.pick([len(self.numeric) + index]))
         return Cells(numbers, codes)
+
+    def legible(self, frame: Any) -> dict[str, np.ndarray]:
+        """Each column in use as it was understood: numbers, dates, or the names of categories."""
+        cells, columns = self.read(frame), {}
+        for column in self.numeric:
+            values = cells.numbers[:, self.number_sources.index(column.name)]
+            if isinstance(column, NumberColumn) and column.flag:
+                values = np.select([values == 1, values == 0], ["yes", "no"], "")
+            elif isinstance(column, DateColumn):
+                if (values[~np.isnan(values)] < 1).all():  # times of day, or long ago
+                    continue
+                values = np.floor(values).astype("datetime64[D]")
+            columns[column.name] = values
+        for category, codes in zip(self.categorical, cells.codes.T, strict=True):
+            columns[category.name] = np.array([*category.categories, "(new)"], dtype=object)[codes]
+        return columns
 
     @cached_property
     def _plain(self) -> bool:

@@ -7,7 +7,6 @@ to agree, they would also say that there is no noise, and the intervals would co
 import math
 
 import numpy as np
-from scipy.stats import rankdata
 
 from dubito.tables.columns import Cells
 
@@ -28,6 +27,15 @@ def discounted(counts: np.ndarray) -> np.ndarray:
     return counts / usual.max() * effective(usual).max()
 
 
+def ranks(values: np.ndarray) -> np.ndarray:
+    """Centred, down each column, with ties sharing theirs. SciPy's are slow to import."""
+    result = np.empty(values.shape)
+    for at, column in enumerate(values.T):
+        _, index, counts = np.unique(column, return_inverse=True, return_counts=True)
+        result[:, at] = (counts.cumsum() - (counts + len(column)) / 2)[index]
+    return result
+
+
 def independent_share(cells: Cells, y: np.ndarray) -> float:
     """The effective number of the targets (rows, targets), as a share of them all.
 
@@ -35,8 +43,7 @@ def independent_share(cells: Cells, y: np.ndarray) -> float:
     The noise is judged by what a line through the ranks leaves over.
     """
     step = -(-len(y) // 2000)
-    x, ranks = (rankdata(np.nan_to_num(values[::step]), axis=0) for values in (cells.numbers, y))
-    x, left = x - x.mean(0), ranks - ranks.mean(0)
+    x, left = (ranks(np.nan_to_num(values[::step])) for values in (cells.numbers, y))
     if 0 < 3 * x.shape[1] < len(x):
         left -= x @ np.linalg.lstsq(x, left, rcond=None)[0]
     left /= np.linalg.norm(left, axis=0).clip(min=1e-9)

@@ -13,7 +13,7 @@ from dubito.tables.cells import as_mask, distinct, matches, tidy
 from dubito.tables.frames import Frame
 
 DAY = 86_400.0
-_SPREADSHEET_1970 = 25_569
+SPREADSHEET_1970 = 25_569  # in its count of days
 _MONTH_NAMES = "january february march april may june july august september october november"
 _MONTHS = {"sept": 9} | {
     spelling: number
@@ -113,7 +113,7 @@ def _read_day(text: str | None) -> tuple[float, float]:
     if not text:
         return (np.nan, np.nan) if text is None else (0, 0)
     if re.fullmatch(r"[1-6]\d{4}(\.\d+)?", text):  # a spreadsheet's count of days, 1927 to 2091
-        return (float(text) - _SPREADSHEET_1970,) * 2
+        return (float(text) - SPREADSHEET_1970,) * 2
     text = re.sub(r"(?<=\d)(?:st|nd|rd|th)\b(?: of)?", "", re.sub(_WEEKDAY, "", text))
     compact = re.fullmatch(r"((?:19|20)\d\d)(\d\d)(\d\d)", text) or re.fullmatch(
         r"(\d\d?)([a-z]{3})(\d{4}|\d\d)", text

@@ -51,13 +51,11 @@ class _Dialect:
             ) from None
 
 
-def read_delimited(path: Path, encoding: str, verbatim: Sequence[str]) -> pa.Table:
+def read_delimited(path: Path, encoding: str, verbatim: Sequence[str] | bool) -> pa.Table:
     with _open(path, encoding) as file:
         head = file.readlines(_HEAD_SIZE)
         head += islice(file, max(0, 20 - len(head)))
         large = bool(file.read(1))
-    if any("\0" in line for line in head[:20]):
-        raise UnicodeError("it holds zero bytes")
     dialect, records = _choose_dialect(head, spaces=".csv" not in path.name.lower())
     index = find_header([record for _, record in records])
     if index is None:
@@ -65,7 +63,7 @@ def read_delimited(path: Path, encoding: str, verbatim: Sequence[str]) -> pa.Tab
     skip, header = records[index]
     names = name_columns(header)
     check_size(0, len(names))
-    kept = set(find_columns(names, verbatim))
+    kept = set(find_columns(names, names if verbatim is True else verbatim or ()))
     if large and not dialect.skipinitialspace:
         with suppress(_IrregularError, pa.ArrowInvalid):
             return _gather(_arrow_batches(path, encoding, dialect, skip, names), names, kept)
@@ -73,7 +71,6 @@ def read_delimited(path: Path, encoding: str, verbatim: Sequence[str]) -> pa.Tab
 
 
 def _open(path: Path, encoding: str) -> io.TextIOWrapper:
-    encoding = "utf-8-sig" if encoding == "utf-8" else encoding
     return io.TextIOWrapper(pa.input_stream(path), encoding, newline="")
 
 

@@ -1,30 +1,23 @@
 """The scikit-learn estimators."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
-from joblib import cpu_count
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.exceptions import DataConversionWarning
 from sklearn.utils.validation import check_is_fitted
 
-from dubito.core.errors import check_choice, check_level
+from dubito.core.errors import check_level
 from dubito.core.likelihood import Likelihood
 from dubito.core.method import Method
 from dubito.core.predictive import Predictive
 from dubito.core.storage import saved
-from dubito.tables.choices import choose_likelihood, choose_method
 from dubito.tables.columns import Schema
-from dubito.tables.examples import read_examples
-from dubito.tables.fitting import fit_table
-from dubito.tables.frames import Frame, as_column, as_frame
-from dubito.tables.recipe import EFFORTS
-from dubito.tables.relevance import Importance, find_leaks, importances
+from dubito.tables.fitted import FittedTable, threads
+from dubito.tables.frames import Frame, as_column, as_columns, as_frame
+from dubito.tables.relevance import Importance, importances
 from dubito.tables.targets import encode_labels
 
 
@@ -40,6 +33,11 @@ class TableEstimator(BaseEstimator):
         random_state: The same seed gives the same model, on any number of cores. None is zero.
         n_jobs: Cores to use; by default as many as PyTorch does, and -1 for all.
         progress: Whether to show a bar; by default only on a terminal or in a notebook.
+
+    Attributes:
+        target_names_: The name of each target.
+        leaks_: The columns that all but equal a target.
+        left_out_: How many training rows were left out, for having no target or no weight.
     """
 
     _task: ClassVar[str]
@@ -73,17 +71,15 @@ class TableEstimator(BaseEstimator):
             groups: Where rows come in groups, sets and intervals are calibrated for new groups.
             times: Where rows come in time, they are calibrated on the latest rows.
         """
-        check_choice("effort", self.effort, EFFORTS)
-        method = choose_method(self.method)
-        likelihood = choose_likelihood(self.likelihood, self._task == "classification")
-        frame, targets, seed = as_frame(X), self._targets(y), self._seed()
-        examples = read_examples(frame, targets, self._task, seed, sample_weight, groups, times)
-        with _threads(self.n_jobs):
-            self.model_ = fit_table(examples, method, likelihood, self.effort, seed, self.progress)
-        self.target_names_ = targets.names
-        self.leaks_ = find_leaks(examples)
-        if examples.classes is not None:
-            self.classes_ = examples.classes
+        by_row = {"sample_weight": sample_weight, "groups": groups, "times": times}
+        frame, targets = as_frame(X), self._targets(y)
+        return self._adopt(FittedTable.fit(frame, targets, self._task, self.get_params(), **by_row))
+
+    def _adopt(self, fitted: FittedTable) -> Self:
+        self.model_, self.target_names_ = fitted.model_, fitted.target_names_
+        self.leaks_, self.left_out_ = fitted.leaks_, fitted.left_out_
+        if fitted.classes_ is not None:
+            self.classes_ = fitted.classes_
         return self
 
     def predict_distribution(self, X: Any) -> Predictive:
@@ -96,7 +92,7 @@ class TableEstimator(BaseEstimator):
 
     def _predictive(self, X: Any, whole: bool = False) -> Predictive:
         check_is_fitted(self)
-        with _threads(self.n_jobs):
+        with threads(self.n_jobs):
             return self.model_.predict(X, whole)
 
     def importance(self, X: Any, level: float = 0.9) -> list[Importance]:
@@ -123,23 +119,13 @@ class TableEstimator(BaseEstimator):
     def _targets(self, y: Any) -> Frame:
         if y is None:
             raise ValueError("Fitting requires y to be passed, but the target y is None.")
-        if isinstance(y, Frame):
-            return y
+        if self._task == "regression":
+            return as_columns(y)
+        column = as_column(y)
         if len(y.shape if hasattr(y, "shape") else np.asarray(y).shape) == 2:
-            frame = as_frame(y)
-            if self._task == "regression" and len(frame.names) > 1:
-                return frame
-            if self._task == "classification" and len(frame.names) == 1:
-                message = "A column-vector y was passed when a 1d array was expected."
-                warnings.warn(message, DataConversionWarning, stacklevel=3)
-        return as_column(y)
-
-    def _seed(self) -> int:
-        if isinstance(self.random_state, np.random.RandomState):
-            return int(self.random_state.randint(2**31))
-        if not isinstance(self.random_state, Integral | None):
-            raise ValueError(f"random_state must be a whole number, got {self.random_state!r}.")
-        return int(self.random_state or 0)
+            message = "A column-vector y was passed when a 1d array was expected."
+            warnings.warn(message, DataConversionWarning, stacklevel=3)
+        return column
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -149,21 +135,16 @@ class TableEstimator(BaseEstimator):
 
     def saved_state(self) -> dict[str, Any]:
         check_is_fitted(self)
-        state = {name: getattr(self, name) for name in ("model_", "target_names_", "leaks_")}
         settings = self.get_params()
         if isinstance(self.random_state, np.random.RandomState):
             settings["random_state"] = None
-        return state | {"classes_": getattr(self, "classes_", None), "settings": settings}
+        names = "model_", "target_names_", "leaks_", "classes_", "left_out_"
+        return {"settings": settings} | {name: getattr(self, name, None) for name in names}
 
     @classmethod
-    def from_saved_state(
-        cls, settings: dict[str, Any], model_: Any, target_names_: Any, leaks_: Any, classes_: Any
-    ) -> Self:
-        estimator = cls(**settings)
-        estimator.model_, estimator.target_names_, estimator.leaks_ = model_, target_names_, leaks_
-        if classes_ is not None:
-            estimator.classes_ = classes_
-        return estimator
+    def from_saved_state(cls, **state: Any) -> Self:
+        fitted = FittedTable(**state)
+        return cls(**fitted.settings)._adopt(fitted)
 
 
 @saved
@@ -173,6 +154,7 @@ class BayesianRegressor(RegressorMixin, TableEstimator):
     _task = "regression"
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
+        """Each row's mean; with `return_std`, its standard deviation too, noise included."""
         predictive = self._predictive(X)
         mean = _array(predictive.mean)
         return (mean, _array(predictive.std)) if return_std else mean
@@ -180,7 +162,7 @@ class BayesianRegressor(RegressorMixin, TableEstimator):
     def predict_interval(self, X: Any, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """The lower and upper ends of each row's central interval."""
         check_level("level", level)
-        with _threads(self.n_jobs):
+        with threads(self.n_jobs):
             lower, upper = self.predict_distribution(X).interval(level)
         return _array(lower), _array(upper)
 
@@ -192,6 +174,7 @@ class BayesianClassifier(ClassifierMixin, TableEstimator):
     _task = "classification"
 
     def predict(self, X: Any) -> np.ndarray:
+        """Each row's likeliest class."""
         best = self.predict_proba(X).argmax(1)
         return self.classes_[best]
 
@@ -211,18 +194,3 @@ class BayesianClassifier(ClassifierMixin, TableEstimator):
 
 def _array(values: torch.Tensor) -> np.ndarray:
     return values.numpy().astype(np.float64)
-
-
-@contextmanager
-def _threads(n_jobs: int | None) -> Iterator[None]:
-    if n_jobs is None:
-        yield
-        return
-    if not isinstance(n_jobs, Integral) or n_jobs == 0:
-        raise ValueError(f"n_jobs must be a number of cores, or -1 for all; got {n_jobs!r}.")
-    before, cores = torch.get_num_threads(), cpu_count()
-    torch.set_num_threads(min(n_jobs, cores) if n_jobs > 0 else max(1, cores + 1 + n_jobs))
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

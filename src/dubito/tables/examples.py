@@ -13,7 +13,7 @@ from dubito.tables.dates import holds_moments, read_moments, share_of_moments
 from dubito.tables.frames import Frame, as_column
 from dubito.tables.kinds import refuse_unreadable
 from dubito.tables.recognition import sample
-from dubito.tables.targets import read_numbers, read_target
+from dubito.tables.targets import Targets, read_numbers
 
 _HELD_SHARE = 0.2
 _MOST_HELD = 2000
@@ -30,6 +30,7 @@ class Examples:
     weights: np.ndarray | None  # how many rows each counts as
     held: int  # how many rows, at the end, judge what was learned from the others
     dependent: bool  # whether those are other groups or later times
+    left_out: int  # rows of the table with no target or no weight
 
     def __len__(self) -> int:
         return len(self.y)
@@ -45,18 +46,14 @@ def read_examples(
     times: Any = None,
 ) -> Examples:
     """Rows with no target or no weight are left out. Their order changes nothing."""
-    check_lengths(X, y=y, sample_weight=sample_weight, groups=groups, times=times)
-    if groups is not None and times is not None:
-        raise ValueError("Rows are held out by group or by time. Give one of the two.")
+    check_by_row(X, y=y, sample_weight=sample_weight, groups=groups, times=times)
     if not len(X):
         raise ValueError("The table has 0 sample(s). Fitting needs 2 rows or more.")
     rows, weights = np.arange(len(X)), None
     if sample_weight is not None:
         rows, weights = _weighted_rows(read_numbers(sample_weight, "sample_weight"))
-    chosen = y if weights is None else y[rows]
-    targets = [read_target(chosen.pick([j]), task) for j in range(len(y.names))]
-    present = np.logical_and.reduce([target.present for target in targets])
-    values = np.stack([target.values[present[target.present]] for target in targets], 1)
+    targets = Targets.read(y if weights is None else y[rows], task)
+    present, values = targets.present, targets.values
     rows, weights = rows[present], None if weights is None else weights[present]
 
     table = X if len(rows) == len(X) else X[rows]
@@ -80,22 +77,25 @@ def read_examples(
     return Examples(
         schema,
         cells[order],
-        values[order] if len(targets) > 1 else values[order, 0],
-        targets[0].classes,
+        values[order] if len(y.names) > 1 else values[order, 0],
+        targets.first.classes,
         None if (weights == 1).all() else weights,
         held,
         dependent,
+        len(X) - len(rows),
     )
 
 
-def check_lengths(X: Frame, **columns: Any) -> None:
+def check_by_row(X: Frame, **columns: Any) -> None:
+    """Check the arguments that have a value for each row."""
+    if columns["groups"] is not None and columns["times"] is not None:
+        raise ValueError("Rows are held out by group or by time. Give one of the two.")
     for name, values in columns.items():
-        if values is None:
-            continue
-        if (rows := len(values if isinstance(values, Frame) else as_column(values, name))) != len(
-            X
-        ):
-            raise ValueError(f"X has {len(X):,} rows and {name} has {rows:,}. They must agree.")
+        column = values if isinstance(values, Frame | None) else as_column(values, name)
+        if column is not None and len(column) != len(X):
+            raise ValueError(
+                f"X has {len(X):,} rows and {name} has {len(column):,}. They must agree."
+            )
 
 
 def group_codes(groups: Any) -> np.ndarray:

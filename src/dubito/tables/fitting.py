@@ -28,7 +28,7 @@ _PLAIN = Design("relu")
 _LOG_TEMPERATURE_STD = 0.25
 
 
-def fit_table(
+def fit_model(
     examples: Examples,
     method: Method | str,
     likelihood: Likelihood | None,
@@ -102,15 +102,9 @@ def _fit_one(
 
         if data.whole.weights is not None:
             raise ValueError("method='gp' takes no such sample weights. Use the default method.")
-        labels = problem.examples.classes
-        usual = (
-            None
-            if labels is None
-            else likelihoods.Categorical()
-            if len(labels) > 2
-            else likelihoods.Bernoulli()
-        )
-        likelihood = problem.likelihood or usual
+        likelihood = problem.likelihood
+        if likelihood is None and (classes := problem.examples.classes) is not None:
+            likelihood = likelihoods.Categorical() if len(classes) > 2 else likelihoods.Bernoulli()
         posterior = gp.fit(
             data.whole.x, data.targets, likelihood=likelihood, seed=seed, progress=progress
         )

@@ -14,6 +14,7 @@ import pyarrow as pa
 MAX_ROWS = 50_000_000
 MAX_COLUMNS = 20_000
 MAX_CELLS = 1_000_000_000
+FROM_TEXT = b"dubito: no nulls"  # in the metadata of a table from a text file or a workbook
 _COMPLEX = "Complex data not supported. Pass real and imaginary parts as columns."
 
 
@@ -33,6 +34,7 @@ class Frame:
     positions: Sequence[int]  # in the source
     decimal: str | None = None  # "." or ",", for numbers that could be read either way
     day_first: bool | None = None  # likewise for dates
+    has_nulls: bool = True  # whether the source has a way of its own to say "missing"
     findings: dict[Any, Any] = field(default_factory=dict, repr=False)  # shared by all slices
 
     def __len__(self) -> int:
@@ -107,8 +109,10 @@ class Frame:
 def as_frame(X: Any, *, decimal: str | None = None, day_first: bool | None = None) -> Frame:
     """View a data frame, a 2-D array, a list of rows or a mapping of columns as a `Frame`.
 
-    `decimal` and `day_first` settle cells such as `1,234` and `01/02/2024` where the rest of
-    their column does not.
+    Args:
+        X: The table.
+        decimal: "." or ",", for cells such as `1,234` that the rest of their column leaves open.
+        day_first: Likewise for dates such as `01/02/2024`.
     """
     if decimal not in (None, ".", ","):
         raise ValueError(f"decimal must be '.' or ',', got {decimal!r}.")
@@ -128,6 +132,7 @@ def as_frame(X: Any, *, decimal: str | None = None, day_first: bool | None = Non
             names is not None,
             range(shape[0]),
             range(shape[1]),
+            has_nulls=not (isinstance(X, pa.Table) and FROM_TEXT in (X.schema.metadata or ())),
         )
     if decimal is None and day_first is None:
         return frame
@@ -150,6 +155,12 @@ def as_column(values: Any, name: str = "y") -> Frame:
     if frame.shape[1] != 1:
         raise ValueError(f"{name} should be a 1d array, got a table of shape {frame.shape}.")
     return frame if frame.named else replace(frame, names=(name,))
+
+
+def as_columns(y: Any) -> Frame:
+    """View one target or several as a `Frame`."""
+    shape = y.shape if hasattr(y, "shape") else np.asarray(y).shape
+    return as_frame(y) if len(shape) == 2 and shape[1] > 1 else as_column(y)
 
 
 def check_size(rows: int, columns: int) -> None:
@@ -186,7 +197,10 @@ def find_columns(names: Sequence[str], wanted: Iterable[str]) -> list[int]:
         found += matches
         missing += [] if matches else [name]
     if missing:
-        close = difflib.get_close_matches(missing[0], [n for n in names if n not in taken], 1)
+        free = [name for name in names if name not in taken]
+        close = difflib.get_close_matches(missing[0], free, 1) or [
+            name for name in free if _name_key(name).startswith(_name_key(missing[0]))
+        ]
         raise ValueError(
             f"The table has no column {quote(missing)}. "
             + (f"Did you mean {close[0]!r}? " if close else "")

@@ -1,5 +1,6 @@
 """What a column can be (numbers, dates, categories, or of no use), and how each is read."""
 
+import warnings
 from dataclasses import dataclass
 from functools import cached_property
 from typing import final
@@ -9,7 +10,7 @@ import pyarrow as pa
 
 from dubito.core.storage import saved
 from dubito.tables.cells import FLAGS, PLACEHOLDERS, Lookup, distinct, is_missing, tidy
-from dubito.tables.dates import DAY, read_moments
+from dubito.tables.dates import DAY, SPREADSHEET_1970, read_moments
 from dubito.tables.frames import Frame, quote
 from dubito.tables.numerals import read_numerals
 
@@ -77,6 +78,7 @@ class DateColumn:
     cycles: tuple[str, ...] = ()  # keys of PERIODS
     day_first: bool | None = None
     strays: tuple[str, ...] = ()
+    serial: bool = False  # taken for a spreadsheet's count of days by its values alone
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -86,6 +88,11 @@ class DateColumn:
     def read(self, column: Frame) -> np.ndarray:
         """Give float64 (N, 1 + 2 cycles)."""
         seconds, unreadable = read_moments(column, self.day_first)
+        if self.serial and unreadable.any():  # it may have been a measurement after all
+            numerals = read_numerals(column)
+            refuse_infinite(column, numerals.values[:, None])
+            seconds = np.where(unreadable, (numerals.values - SPREADSHEET_1970) * DAY, seconds)
+            unreadable &= numerals.unreadable
         refuse_unreadable(column, unreadable, self.strays, "a date or time such as 2024-12-31")
         angles = [2 * np.pi * (seconds / PERIODS[cycle] % 1) for cycle in self.cycles]
         waves = [wave(angle) for angle in angles for wave in (np.sin, np.cos)]
@@ -94,6 +101,7 @@ class DateColumn:
     def describe(self) -> str:
         order = {None: "", True: ", day first", False: ", month first"}[self.day_first]
         parts = ", ".join(["trend", *(f"time of {cycle}" for cycle in self.cycles)])
+        order = " as a spreadsheet counts them" if self.serial else order
         return f"dates{order} ({parts}){_describe_strays(self.strays)}"
 
 
@@ -127,11 +135,13 @@ class CategoryColumn:
         return np.array([self._code(value) for value in values], dtype=np.int32)[index]
 
     def _code(self, value: object) -> int:
-        if not is_missing(value):
-            code = 0 if self.open_ended else self._lookup.find(value)
-            if code >= 0 or str(value).strip().lower() not in PLACEHOLDERS:
-                return code
-        return len(self.counts) - 1 if self.missing else -1
+        if self.open_ended and not is_missing(value):
+            return 0
+        code = self._lookup.find(value)
+        if code >= 0 or not (is_missing(value) or str(value).strip().lower() in PLACEHOLDERS):
+            return code
+        # pandas reads the label NA as a gap.
+        return len(self.counts) - 1 if self.missing else self._lookup.find("NA")
 
     def describe(self) -> str:
         if self.open_ended:
@@ -161,6 +171,22 @@ def refuse_infinite(frame: Frame, values: np.ndarray) -> None:
         raise ValueError(
             f"{frame.locate(int(row), int(index))}, which is infinite. "
             "Replace infinity with a number, or leave the cell empty."
+        )
+
+
+def stray_words(column: Frame, unreadable: np.ndarray) -> tuple[str, ...]:
+    """The different cells, tidied, among those that could not be read."""
+    if not unreadable.any():
+        return ()
+    return tuple(sorted(tidy(column[unreadable].column().cast(pa.string())).unique().to_pylist()))
+
+
+def warn_of_strays(name: str, strays: tuple[str, ...]) -> None:
+    if strays:
+        warnings.warn(
+            f"Column {name!r} also holds {quote(strays, 4)}. Those cells are read as missing; "
+            "correct them if they stand for values.",
+            stacklevel=3,
         )
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dubito.calibration import Temperature
 from dubito.conformal import Intervals, Sets, row_keys
+from dubito.core.dense import dense_outputs
 from dubito.core.forecast import DrawsForecast, Forecast, MixedForecast
 from dubito.core.posterior import DrawsPosterior, Posterior
 from dubito.core.predictive import Predictive, forecast_blocks
@@ -33,11 +34,14 @@ class Member:
     posterior: Posterior
     logarithm: bool = False  # whether it models the target's
 
-    def forecast(self, x: Tensor) -> DrawsForecast:
+    def forecast(self, x: Tensor, compiled: bool = True) -> DrawsForecast:
         draws = self.posterior
         assert isinstance(draws, DrawsPosterior)
         weights, noise = draws.theta.tensor_split([draws.network.size], 1)
-        outputs = draws.network.outputs(weights, x)
+        if not compiled and (layers := draws.network.dense_layers(x)):
+            outputs = dense_outputs(layers, weights.double(), x.double())
+        else:
+            outputs = draws.network.outputs(weights, x)
         # In single precision, sums over draws would round differently from batch to batch.
         distribution = draws.likelihood.distribution(outputs.double(), noise.double())
         if self.logarithm:
@@ -56,14 +60,17 @@ class TableModel:
     rule: Sets | Intervals | None = None  # of the predictions before the temperature
     novelty: Novelty | None = None
 
-    def predict(self, X: Any, whole: bool = True) -> Predictive:
-        """Without `whole` there are no sets and no `unfamiliar`, which saves their cost."""
+    def predict(self, X: Any, whole: bool = True, compiled: bool = True) -> Predictive:
+        """Without `whole` there are no sets and no `unfamiliar`, which saves their cost. Without
+        `compiled` Numba is not loaded, and the results differ in the seventh digit."""
         frame = as_frame(X)
         size = max(1, _READ_CELLS // len(self.schema.columns))
         parts = (self.schema.read(frame[i : i + size]) for i in range(0, len(frame), size))
-        return self.predict_cells(parts, whole)
+        return self.predict_cells(parts, whole, compiled)
 
-    def predict_cells(self, parts: Iterable[Cells], whole: bool = False) -> Predictive:
+    def predict_cells(
+        self, parts: Iterable[Cells], whole: bool = False, compiled: bool = True
+    ) -> Predictive:
         sets = [m.posterior for m in self.members if isinstance(m.posterior, DrawsPosterior)]
         outputs = sum(len(each.theta) * each.network.layout[-1].size for each in sets)
         size = max(32, _BLOCK_VALUES // max(outputs, self.features.width))
@@ -79,7 +86,7 @@ class TableModel:
                     yield scaled
 
         if sets:
-            forecasts = forecast_blocks(self._forecast, blocks())
+            forecasts = forecast_blocks(partial(self._forecast, compiled), blocks())
             predictive = sets[0].likelihood.predictive(forecasts, sets[0].seed)
         else:
             predictive = self.members[0].posterior.predict(map(self.features.expand, blocks()))
@@ -92,9 +99,9 @@ class TableModel:
             return tempered
         return dataclasses.replace(tempered, conformal=partial(_region, rule, predictive))
 
-    def _forecast(self, scaled: Scaled) -> Forecast:
+    def _forecast(self, compiled: bool, scaled: Scaled) -> Forecast:
         x = self.features.expand(scaled)
-        return _pooled([member.forecast(x) for member in self.members])
+        return _pooled([member.forecast(x, compiled) for member in self.members])
 
 
 def _region(rule: Sets | Intervals, untempered: Predictive, _: Predictive, level: float) -> Any:

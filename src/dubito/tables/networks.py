@@ -69,9 +69,8 @@ class Problem:
     def _likelihood(self, design: Design) -> tuple[Likelihood, int]:
         """And how many outputs it takes."""
         if (classes := self.examples.classes) is not None:
-            return self.likelihood or likelihoods.Categorical(), len(classes) if len(
-                classes
-            ) > 2 else 1
+            outputs = len(classes) if len(classes) > 2 else 1
+            return self.likelihood or likelihoods.Categorical(), outputs
         likelihood = self.likelihood or likelihoods.StudentT()
         if design.logarithm:
             likelihood = (
@@ -80,10 +79,6 @@ class Problem:
         if isinstance(likelihood, likelihoods.StudentT) and likelihood.heteroscedastic is None:
             varying = design.varying_noise and likelihood.scale is None
             likelihood = dataclasses.replace(likelihood, heteroscedastic=varying)
-        if isinstance(likelihood, likelihoods.Quantiles):
-            raise ValueError(
-                "A table's model needs a density, which Quantiles lacks. Leave it out."
-            )
         each = 2 if isinstance(likelihood, LocationScale) and likelihood.scale_link else 1
         if isinstance(likelihood, likelihoods.Mixture):
             each = 3 * (likelihood.components or 3)

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pyarrow as pa
 
-from dubito.tables.cells import FLAGS, distinct, group_spellings, is_missing, is_text, tidy
+from dubito.tables.cells import FLAGS, count_labels, group_spellings, is_text, tidy
 from dubito.tables.dates import day_order, holds_moments, read_moments, share_of_moments
 from dubito.tables.frames import Frame
 from dubito.tables.kinds import (
@@ -15,6 +15,7 @@ from dubito.tables.kinds import (
     DateColumn,
     DroppedColumn,
     NumberColumn,
+    stray_words,
 )
 from dubito.tables.numerals import (
     decimal_mark,
@@ -36,6 +37,8 @@ _ENTITY = (
 )
 _LABEL_NAME = rf"(.* )?(id|pid|uid|uuid|guid|sku)( \d+)?|id .*|({_ENTITY}) ?(id|key|code)"
 _DATE_NAME = r"^date\b|(?<!to )\bdate$"  # numbers under such a name may be 20240131 or 45322
+_CODE_NAME = r"zip|post|plz|code|fips"
+_RECENT_DAYS = 36_526, 49_310  # the years 2000 to 2034, as a spreadsheet counts them
 _COUNTER_NAME = (
     r"|unnamed( \d+)?|order|index|idx|key|row( ?names?)?|serial|record|obs|(index )?level 0"
     rf"|(({_ENTITY}|s|sl|sr) ?)?(no|nr|num|number)"
@@ -71,7 +74,12 @@ def recognize(column: Frame) -> Column:
             return _unless_constant(NumberColumn(name, flag=True, largest=1.0), column)
     unit = find_unit(text) if len(text.unique()) > 5 else ""
     share = share_of_numbers(text, unit)
-    if (share < 0.5 or dated) and share_of_moments(text) >= 0.9:
+    # Where a spreadsheet has lost the format of some dates, those are numbers.
+    if (
+        (share < 1 or dated)
+        and (moments := share_of_moments(text)) >= 0.9
+        and (share < 0.5 or dated or moments > share)
+    ):
         return _as_dates(column)
     return (share >= 0.2 and _as_numbers(column, words, unit)) or _as_categories(column)
 
@@ -95,7 +103,7 @@ def _as_numbers(column: Frame, words: str, unit: str = "") -> Column | None:
     if not len(filled):
         return None
     whole = bool((filled == np.round(filled)).all())
-    strays = _strays(column, unreadable)
+    strays = stray_words(column, unreadable)
     if strays:
         variety = len(np.unique(filled))
         few_cells = unreadable.sum() <= max(0.1 * len(filled), len(filled) >= 4)
@@ -109,9 +117,12 @@ def _as_numbers(column: Frame, words: str, unit: str = "") -> Column | None:
     if counter and len(np.unique(filled)) >= 0.95 * len(filled):
         return DroppedColumn(name, "identifier")
 
+    if whole and not (unit or re.search(_CODE_NAME, words)) and _are_days(column, filled):
+        return _as_dates(column, serial=True)
+
     text = is_text(column.column())
     if text and len(column) < len(column.whole()):  # so that other folds of the table can be read
-        strays = _strays(column.whole(), read_numerals(column.whole(), unit=unit).unreadable)
+        strays = stray_words(column.whole(), read_numerals(column.whole(), unit=unit).unreadable)
     flag = whole and filled.min() == 0 and filled.max() == 1
     decimal = decimal_mark(column, unit) if text else "."
     largest = float(np.abs(filled).max())
@@ -119,7 +130,17 @@ def _as_numbers(column: Frame, words: str, unit: str = "") -> Column | None:
     return _unless_constant(numbers, column, None if flag or np.isinf(largest) else values)
 
 
-def _as_dates(column: Frame) -> Column:
+def _are_days(column: Frame, numbers: np.ndarray) -> bool:
+    """Measurements seldom keep to so narrow a range, and sums of money there are round."""
+    return (
+        _RECENT_DAYS[0] <= numbers.min() <= numbers.max() <= _RECENT_DAYS[1]
+        and len(np.unique(numbers)) >= 20
+        and np.mean(numbers % 5 == 0) < 0.5
+        and share_of_moments(sample(column)) >= 0.9
+    )
+
+
+def _as_dates(column: Frame, serial: bool = False) -> Column:
     seconds, _ = read_moments(column)
     filled = np.unique(seconds[~np.isnan(seconds)])
     span = filled[-1] - filled[0]
@@ -134,18 +155,14 @@ def _as_dates(column: Frame) -> Column:
         and (cycle != "week" or step < 27 * PERIODS["day"])
     )
     order = day_order(column) if is_text(column.column()) else None
-    strays = _strays(column.whole(), read_moments(column.whole()).unreadable)[:_MAX_WORDS]
-    return _unless_constant(DateColumn(column.names[0], cycles, order, strays), column, seconds)
+    strays = stray_words(column.whole(), read_moments(column.whole()).unreadable)[:_MAX_WORDS]
+    dates = DateColumn(column.names[0], cycles, order, strays, serial)
+    return _unless_constant(dates, column, seconds)
 
 
 def _as_categories(column: Frame) -> Column:
     name = column.names[0]
-    values, index = distinct(column.column())
-    counts = {
-        str(value): int(count)
-        for value, count in zip(values, np.bincount(index), strict=True)
-        if not is_missing(value)
-    }
+    counts = {str(value): count for value, count in count_labels(column)[0].items()}
     filled = sum(counts.values())
     missing = len(column) - filled
     if not filled:
@@ -171,12 +188,6 @@ def _as_categories(column: Frame) -> Column:
     kept = tuple(value for value in groups if value in common)
     tallies = [*(groups[value] for value in kept), sum(groups[value] for value in rare), missing]
     return CategoryColumn(name, kept, tuple(filter(None, tallies)), tuple(rare), missing > 0)
-
-
-def _strays(column: Frame, unreadable: np.ndarray) -> tuple[str, ...]:
-    if not unreadable.any():
-        return ()
-    return tuple(sorted(tidy(column[unreadable].column().cast(pa.string())).unique().to_pylist()))
 
 
 def _unless_constant(

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from dubito.tables.columns import Cells
+from dubito.tables.copies import ranks
 from dubito.tables.examples import Examples
 from dubito.tables.model import TableModel
 
@@ -50,11 +51,14 @@ def importances(model: TableModel, cells: Cells, level: float) -> list[Importanc
 
 
 def find_leaks(examples: Examples) -> tuple[str, ...]:
-    """The columns that alone explain nearly all of a target, by a line or by their few values."""
+    """The columns that alone explain nearly all of a target, by their order or their few values.
+
+    Numbers go by rank, or one wild row would be all that there is to explain.
+    """
     step = -(-len(examples) // _LEAK_ROWS)
     cells, y = examples.cells[::step], examples.y[::step]
     if examples.classes is None:
-        targets = [column[:, None] for column in y.reshape(len(y), -1).T]
+        targets = [column[:, None] for column in ranks(y.reshape(len(y), -1)).T]
     else:
         targets = [np.equal.outer(y, np.bincount(y).argsort()[-20:]).astype(float)]
     names = [*examples.schema.number_sources, *(c.name for c in examples.schema.categorical)]
@@ -73,6 +77,6 @@ def _explained(x: np.ndarray, y: np.ndarray) -> float:
     if len(values) <= len(x) / 5:
         between = sum((np.bincount(index, column) ** 2 / counts).sum() for column in y.T)
     else:
-        x = (x - x.mean()) / np.ptp(x)
+        x = ranks(x[:, None])[:, 0]
         between = np.square(x @ y).sum() / (x @ x)
     return float(between / np.square(y).sum())

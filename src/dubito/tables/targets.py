@@ -1,13 +1,14 @@
 """The column to predict: numbers or class labels."""
 
+import re
 from dataclasses import dataclass
 from typing import Any, final
 
 import numpy as np
 
-from dubito.tables.cells import Lookup, distinct, group_spellings, is_missing, is_text
+from dubito.tables.cells import Lookup, count_labels, distinct, group_spellings, is_missing, is_text
 from dubito.tables.frames import Frame, as_column, quote
-from dubito.tables.kinds import refuse_infinite, refuse_unreadable
+from dubito.tables.kinds import refuse_infinite, refuse_unreadable, stray_words, warn_of_strays
 from dubito.tables.numerals import holds_numbers, read_numerals, share_of_numbers
 from dubito.tables.recognition import sample
 
@@ -25,22 +26,37 @@ class Target:
     values: np.ndarray  # for those rows only: float64 numbers, or int64 indices into `classes`
     classes: np.ndarray | None = None  # sorted, with the user's own values and type
 
-    @property
-    def left_out(self) -> int:
-        return len(self.present) - len(self.values)
+
+@final
+@dataclass(frozen=True, eq=False)
+class Targets:
+    """One column of classes, or any number of columns of numbers."""
+
+    first: Target
+    present: np.ndarray  # bool (N,): the rows that have every target
+    values: np.ndarray  # (those rows, targets)
+
+    @classmethod
+    def read(cls, y: Frame, task: str | None) -> "Targets":
+        if len(y.names) > 1 and task == "classification":
+            raise ValueError(
+                "Several targets must all be numbers. Fit each class column by itself."
+            )
+        task = "regression" if len(y.names) > 1 else task
+        each = [read_target(y.pick([index]), task) for index in range(len(y.names))]
+        present = np.logical_and.reduce([target.present for target in each])
+        return cls(each[0], present, np.stack([t.values[present[t.present]] for t in each], 1))
 
 
 def read_target(column: Any, task: str | None = None) -> Target:
     """Read training targets from a series, an array, a list or a frame of one column.
 
     >>> target = read_target(["spam", "ham", None, "Spam ", "spam"])
-    >>> target.task, target.classes.tolist(), target.values.tolist(), target.left_out
-    ('classification', ['ham', 'spam'], [1, 0, 1, 1], 1)
+    >>> target.task, target.classes.tolist(), target.values.tolist()
+    ('classification', ['ham', 'spam'], [1, 0, 1, 1])
     """
     if task not in (None, *TASKS):
         raise ValueError(f"task must be 'regression' or 'classification', got {task!r}.")
-    if column is None:
-        raise ValueError("Fitting requires y to be passed, but the target y is None.")
     frame = as_column(column)
     name = frame.names[0]
     reason = "as asked"
@@ -69,7 +85,11 @@ def read_numbers(column: Any, name: str = "y") -> np.ndarray:
     """Read test targets or weights as float64 (N,), NaN where missing."""
     frame = as_column(column, name)
     values, unreadable, _ = read_numerals(frame)
-    refuse_unreadable(frame, unreadable, (), "a number")
+    # A few words such as "pending" mean that there is no value yet. "<5" or "1O" hide one.
+    strays = stray_words(frame, unreadable) if unreadable.sum() <= 0.1 * len(frame) else ()
+    strays = tuple(word for word in strays if not re.search(r"\d", word))
+    refuse_unreadable(frame, unreadable, strays, "a number")
+    warn_of_strays(frame.names[0], strays)
     refuse_infinite(frame, values[:, None])
     return values
 
@@ -87,7 +107,7 @@ def encode_labels(column: Any, classes: np.ndarray) -> np.ndarray:
             f"{frame.locate(int(unseen.argmax()))}, a class that training never saw. The classes "
             f"are {quote(known)}. Leave such rows out, or fit again with some of them."
         )
-    return np.where(missing, -1, codes)[index]
+    return codes[index]
 
 
 def _choose_task(frame: Frame) -> tuple[str, str]:
@@ -123,12 +143,7 @@ def _read_classes(frame: Frame, original: Any) -> tuple[np.ndarray, np.ndarray]:
                 f"Unknown label type: the target {name!r} is continuous, with values such as "
                 f"{fractions[0]:g}. Use regression, or turn it into classes."
             )
-    labels, index = distinct(cells)
-    counts = {
-        label: count
-        for label, count in zip(labels, np.bincount(index), strict=True)
-        if not is_missing(label)
-    }
+    counts, labels, index = count_labels(frame)
     if len(counts) > MAX_CLASSES:
         raise ValueError(
             f"The target {name!r} has {len(counts):,} different values, and the limit is "

@@ -13,15 +13,10 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from dubito.core.storage import replacing
-from dubito.tables.reading import PARQUET, WORKBOOKS
+from dubito.tables.reading import PARQUET
 
 _FORMULA = r"^[\t\r]|^[\s\p{Z}]*[=+\-@＝＋－＠](?s:.)"
 _SIGNED_NUMBER = r"^ *[+-]\p{Sc}?[\d.,]*\d[\d., ]*(?:[eE][+-]?\d+)? ?[%\p{Sc}]? *$"
-
-
-def check_format(path: Path) -> None:
-    if path.suffix.lower() in WORKBOOKS:
-        raise ValueError(f"Cannot write the workbook {path}. Use .csv, .tsv or .parquet.")
 
 
 def write_table(blocks: Iterable[pa.Table], path: str | os.PathLike[str] | None = None) -> None:
@@ -31,7 +26,6 @@ def write_table(blocks: Iterable[pa.Table], path: str | os.PathLike[str] | None 
         sys.stdout.buffer.flush()
         return
     path = Path(path)
-    check_format(path)
     with replacing(path) as temporary:
         if path.suffix.lower() in PARQUET:
             blocks = iter(blocks)
