@@ -12,7 +12,7 @@ from benchmarks import data
 from benchmarks.harness import case, isolated, peak_gib, side_by_side
 from dubito import gp, likelihoods, metrics
 from dubito.gp import infinite, kernels
-from dubito.gp.kernels.kernel import Sample
+from dubito.gp.kernels.sample import Sample
 from dubito.gp.solvers.evidence import log_evidence
 
 

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from sklearn.exceptions import NotFittedError
@@ -120,3 +121,23 @@ def test_bad_input(settings, message):
 def test_it_says_what_is_missing():
     with pytest.raises(NotFittedError, match="or give observation_covariance"):
         StateSpaceModel(1, 1, 1).filter([1.0])
+
+
+@pytest.mark.parametrize("frequency", ["D", "B", "MS", "QE"])
+def test_dates_that_would_put_a_season_out_of_step_are_refused(frequency):
+    dates = pd.date_range("2020-01-01", periods=40, freq=frequency)
+    y = pd.Series(np.random.default_rng(0).normal(size=40), dates)
+    model = StateSpaceModel(parts=[Level(0.1), Seasonal(4, variance=0)], observation_covariance=1)
+    gapped = y.drop(dates[[9, 10]])
+    for use in (model.fit, model.smooth, model.log_likelihood, lambda y: model.forecast(y, 2)):
+        with pytest.raises(ValueError, match="dates are uneven"):
+            use(gapped)
+        with pytest.raises(ValueError, match="sort_index"):
+            use(y[::-1])
+    assert model.smooth(gapped.asfreq(frequency)).means.shape == (40, 4)
+    assert model.log_likelihood([y, y]) == 2 * model.log_likelihood(y)
+    if frequency != "B":  # joining forgets that weekends are meant to be left out
+        assert model.log_likelihood(pd.concat([y, y]), [40, 40]) == 2 * model.log_likelihood(y)
+    assert StateSpaceModel(1, 1, 1, 1).smooth(gapped).means.shape == (38, 1)
+    with pytest.raises(TypeError, match=r"set_index\('index'\)"):
+        model.fit(y.reset_index())

@@ -6,7 +6,7 @@ from sklearn.gaussian_process import kernels as theirs
 import dubito
 from dubito import gp
 from dubito.gp import kernels
-from dubito.gp.kernels.kernel import Sample
+from dubito.gp.kernels.sample import Sample
 from tests.gp.reference import finite_differences, waves
 
 LENGTHS = [0.7, 1.3, 2.0, 0.9, 1.1]
@@ -149,3 +149,22 @@ def test_a_gpytorch_kernel_fits_like_ours_whatever_its_settings(tmp_path):
 def test_bad_kernels_are_refused(build, message):
     with pytest.raises((ValueError, TypeError), match=message):
         build()
+
+
+def test_tuning_a_period_over_many_cycles_does_as_well_as_knowing_it():
+    generator, t = np.random.default_rng(1), np.arange(400.0)
+    y = 0.5 * t + generator.normal(size=400).cumsum() + generator.normal(0, 3, 400)
+    y += 15 * np.sin(2 * np.pi * t / 7) + 6 * np.cos(4 * np.pi * t / 7)
+    rest = kernels.Linear() + kernels.Matern(smoothness=0.5)
+    tuned, known = (
+        gp.fit(t, y, kernel=rest + kernels.Periodic(7.0, fixed=fixed)) for fixed in ((), "period")
+    )
+    assert tuned.log_evidence() > known.log_evidence() - 1
+
+
+def test_a_kernel_prints_as_it_is_written():
+    kernel = kernels.Matern([1.0, 2.34567], 3.0) * (kernels.Periodic(7.0, 1.0, 2.0).on(1) + 0.5)
+    assert str(kernel.started(Sample(points(3, 2)))) == (
+        "Matern(lengthscale=[1, 2.346], variance=3, smoothness=2.5) * "
+        "(Periodic(period=7, lengthscale=1, variance=2).on(1) + Constant(variance=0.5))"
+    )

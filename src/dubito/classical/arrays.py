@@ -1,8 +1,6 @@
 """Checks that turn users' data and parameters into float64 arrays."""
 
-import math
-from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,6 +39,12 @@ def numbers(value: Any, name: str) -> Array:
             return np.asarray((value if hasattr(value, "astype") else array).astype(float))
         except (TypeError, ValueError):
             pass
+    kinds = dict(value.dtypes).items() if hasattr(value, "set_index") else ()
+    if dates := [column for column, kind in kinds if getattr(kind, "kind", "") == "M"]:
+        raise TypeError(
+            f"{name} must hold real numbers, but the column {dates[0]!r} holds dates. Make it the "
+            f"index, with `set_index({dates[0]!r})`."
+        )
     raise TypeError(f"{name} must hold real numbers, got {array.dtype}. Encode them as numbers.")
 
 
@@ -70,11 +74,6 @@ def log(values: Array) -> Array:
     return xlogy(1.0, values)
 
 
-def check_nonnegative(name: str, value: object) -> None:
-    if not (isinstance(value, Real) and 0 <= float(value) < math.inf):
-        raise ValueError(f"{name} must be a finite number, zero or above; got {value!r}.")
-
-
 def table(value: Any, name: str, columns: int | None = None, missing: bool = True) -> Array:
     """(rows, columns), from that shape or from (rows,). Whole numbers keep their type."""
     array = numbers(value, name)
@@ -96,54 +95,6 @@ def table(value: Any, name: str, columns: int | None = None, missing: bool = Tru
             remedy = "Mark a missing value with NaN" if missing else "Remove the row or fill it in"
             raise ValueError(f"{name} holds {array[row, column]:g} in row {row}. {remedy}.")
     return array
-
-
-class Sequences(NamedTuple):
-    values: Array  # (steps, columns), one sequence after another
-    bounds: Array  # sequence s is values[bounds[s] : bounds[s + 1]]
-    listed: bool  # whether they came as a list, so that results go back as one
-
-    def split(self, rows: Array) -> Any:
-        return np.split(rows, self.bounds[1:-1]) if self.listed else rows
-
-    def single(self, purpose: str) -> "Sequences":
-        if len(self.bounds) > 2:
-            raise ValueError(f"`{purpose}` takes one sequence, got {len(self.bounds) - 1}.")
-        return self
-
-
-def boundaries(lengths: Any, steps: int) -> Array:
-    if lengths is None:
-        return np.array([0, steps])
-    sizes = numbers(lengths, "lengths").ravel()
-    if sizes.sum() != steps or sizes.min() < 1 or (sizes % 1).any():
-        raise ValueError(
-            f"Each sequence needs a whole number of steps, at least one, and {steps} in all; "
-            f"got the lengths {sizes[:8]}, which sum to {sizes.sum()}."
-        )
-    return np.concatenate([[0], sizes.cumsum()]).astype(np.int64)
-
-
-def sequences(x: Any, lengths: Any = None, columns: int | None = None) -> Sequences:
-    """From one array, which `lengths` may cut up, or from a list of arrays."""
-    nested = isinstance(x, list | tuple) and len(x) > 0 and np.ndim(x[0]) > 0
-    if nested and isinstance(x[0], list | tuple) and np.ndim(x[0]) == 1:
-        widths = {len(item) for item in x}
-        nested = lengths is None and len(widths) > 1
-        if lengths is None and not nested and widths != {1}:
-            raise ValueError(
-                "A list of lists of one length could be steps or sequences. Give a NumPy array "
-                "of (steps, columns), or a list with one NumPy array for each sequence."
-            )
-    if listed := nested or getattr(x, "ndim", 0) == 3:
-        if lengths is not None:
-            raise ValueError("Give a list of sequences, or one array with `lengths`, but not both.")
-        parts = [numbers(part, "Each sequence") for part in x]
-        if len(shapes := {part.shape[1:] for part in parts}) > 1:
-            raise ValueError(f"The sequences' steps differ in shape: {sorted(shapes)}.")
-        x, lengths = np.concatenate(parts), [len(part) for part in parts]
-    values = table(x, "The data", columns)
-    return Sequences(values, boundaries(lengths, len(values)), listed)
 
 
 def missing_patterns(missing: Array) -> list[tuple[Array, Array]]:

@@ -31,15 +31,22 @@ class ChainCRF(Estimator):
     >>> x = [[["the"], ["dog"]], [["a"], ["cat"]]]
     >>> ChainCRF().fit(x, [["D", "N"], ["D", "N"]]).predict([[["the"], ["emu"]]])
     [['D', 'N']]
+
+    Args:
+        prior_precision: Of every weight. It is twice CRFsuite's `c2`.
+        all_pairs: Whether every feature has a weight for every label.
+        max_iter: The most steps of L-BFGS.
+        tol: The search ends when five steps gain less than this, in nats a token.
     """
 
     prior_precision: float = 1.0
     _: KW_ONLY
     all_pairs: bool = False
     max_iter: int = 500
-    tol: float = 1e-5  # in nats a token
+    tol: float = 1e-5
 
     def fit(self, x: Any, y: Any, lengths: Any = None) -> Self:
+        """Fit to sequences and their labels: a list for each sequence, or one flat array."""
         em.check_settings(self.max_iter, self.tol)
         check_positive("prior_precision", self.prior_precision or 0)
         data = crf_features.tokens(x, lengths)

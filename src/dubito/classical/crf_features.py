@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from dubito.classical.arrays import Array, boundaries, numbers
+from dubito.classical.arrays import Array, numbers
+from dubito.classical.sequences import boundaries
 
 
 class Tokens(NamedTuple):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from dubito.classical.chains import Chain
 from dubito.core.distributions import IGNORED, check_labels
-from dubito.core.errors import check_count
+from dubito.core.errors import require_count
 
 
 def _chain(scores: Tensor, transition: Tensor, lengths: Tensor) -> Chain:
@@ -59,7 +59,7 @@ class ChainCRFLayer(nn.Module):
 
     def __init__(self, n_labels: int, allowed: Any = None) -> None:
         super().__init__()
-        check_count("n_labels", n_labels or 0)
+        require_count("n_labels", n_labels)
         self.transition = nn.Parameter(torch.zeros(n_labels, n_labels))
         self.start = nn.Parameter(torch.zeros(n_labels))
         self.end = nn.Parameter(torch.zeros(n_labels))

@@ -8,8 +8,7 @@ from typing import TypeVar, final
 
 from sklearn.exceptions import ConvergenceWarning
 
-from dubito.classical.arrays import check_nonnegative
-from dubito.core.errors import check_count
+from dubito.core.errors import check_nonnegative, require_count
 from dubito.core.storage import saved
 
 State = TypeVar("State")
@@ -24,28 +23,37 @@ SETTLED, OUT_OF_ITERATIONS = "the objective settled", "max_iter was reached"
 @final
 @dataclass(frozen=True)
 class Convergence:
-    """How the kept run of a fit ended."""
+    """How the kept run of a fit ended.
+
+    Args:
+        reason: Why it stopped, in words.
+        history: The objective at the start and after each update.
+        restarts: The last objective of every run.
+    """
 
     reason: str
-    history: tuple[float, ...] = field(repr=False)  # the objective before and after each update
-    restarts: tuple[float, ...] = ()  # the last objective of every run
+    history: tuple[float, ...] = field(repr=False)
+    restarts: tuple[float, ...] = ()
 
     @property
     def converged(self) -> bool:
+        """Whether the objective settled."""
         return self.reason == SETTLED
 
     @property
     def objective(self) -> float:
+        """Its last value, in nats."""
         return self.history[-1] if self.history else -math.inf
 
     @property
     def n_iter(self) -> int:
+        """How many updates were kept."""
         return max(len(self.history) - 1, 0)
 
 
 def check_settings(max_iter: int, tol: float, n_init: int = 1) -> None:
-    for name, value in (("max_iter", max_iter), ("n_init", n_init)):
-        check_count(name, "None" if value is None else value)
+    require_count("max_iter", max_iter)
+    require_count("n_init", n_init)
     check_nonnegative("tol", tol)
 
 

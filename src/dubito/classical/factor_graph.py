@@ -11,8 +11,8 @@ from sklearn.exceptions import ConvergenceWarning
 from dubito.classical import em
 from dubito.classical.arrays import Array, finite, log, table
 from dubito.classical.estimator import Estimator, generator
-from dubito.classical.propagation import Factor, JunctionTree, check_possible, loopy
-from dubito.core.errors import check_choice, check_count
+from dubito.classical.propagation import Factor, JunctionTree, check_possible, loopy, sizes_of
+from dubito.core.errors import check_choice, require_count
 from dubito.core.storage import saved
 
 Evidence = Mapping[Any, int] | None
@@ -28,11 +28,19 @@ class FactorGraph(Estimator):
     >>> graph = FactorGraph([(["rain"], [0.8, 0.2]), (["rain", "wet"], [[0.9, 0.1], [0.1, 0.9]])])
     >>> graph.marginal("rain", {"wet": 1}).round(3)
     array([0.308, 0.692])
+
+    Args:
+        factors: The pairs of variables and tables.
+        damping: The share of its old value that a message of loopy belief propagation keeps.
+        max_iter: The most sweeps of belief propagation, or updates in a run of `fit`.
+        tol: Those end when a message changes by less than this, or a row gains fewer nats.
+        n_init: Runs of `fit` from different starts, where values are hidden.
+        random_state: The seed of those starts.
     """
 
     factors: Sequence[tuple[Sequence[Any], Any]] = ()
     _: KW_ONLY
-    damping: float = 0.3  # the share of its old value that a loopy message keeps
+    damping: float = 0.3
     max_iter: int = 500
     tol: float = 1e-8
     n_init: int = 3
@@ -41,7 +49,7 @@ class FactorGraph(Estimator):
     @property
     def variables(self) -> dict[Any, int]:
         """How many values each variable has, in the order of the data's columns."""
-        return _sizes(self._factors())
+        return sizes_of(self._factors())
 
     def marginal(self, variables: Any, evidence: Evidence = None) -> Array:
         """The joint distribution of a list of variables, or of one, by variable elimination."""
@@ -50,7 +58,7 @@ class FactorGraph(Estimator):
             raise ValueError(f"Name each variable once, got {names}.")
         factors = self._factors()
         for name in names:
-            check_choice("Each variable", name, _sizes(factors))
+            check_choice("Each variable", name, sizes_of(factors))
         root = JunctionTree(_given(factors, evidence, names), names).root
         return np.exp(root.normalized().over(names))
 
@@ -80,7 +88,7 @@ class FactorGraph(Estimator):
 
     def sample(self, n: int, evidence: Evidence = None, random_state: Any = None) -> Array:
         """(n, variables) exact draws."""
-        check_count("n", n)
+        require_count("n", n)
         values = JunctionTree(_given(self._factors(), evidence)).assign(n, generator(random_state))
         values |= {name: np.full(n, int(value)) for name, value in (evidence or {}).items()}
         return np.stack([values[name] for name in self.variables], 1)
@@ -124,7 +132,7 @@ class FactorGraph(Estimator):
         return _checked(getattr(self, "factors_", self.factors))
 
     def _rows(self, x: Any) -> Array:
-        sizes = _sizes(_checked(self.factors))
+        sizes = sizes_of(_checked(self.factors))
         if isinstance(x, Mapping) or hasattr(x, "columns"):
             if absent := [name for name in sizes if name not in getattr(x, "columns", x)]:
                 raise ValueError(f"The data lack {absent}. Give a hidden variable as NaN.")
@@ -170,13 +178,9 @@ def _checked(factors: Sequence[tuple[Sequence[Any], Any]]) -> list[Factor]:
     return checked
 
 
-def _sizes(factors: list[Factor]) -> dict[Any, int]:
-    return {n: size for f in factors for n, size in zip(f.variables, f.logs.shape, strict=True)}
-
-
 def _given(factors: list[Factor], evidence: Evidence, keep: Sequence[Any] = ()) -> list[Factor]:
     """The factors with the evidence put in. Variables in `keep` keep their axes."""
-    sizes, evidence = _sizes(factors), evidence or {}
+    sizes, evidence = sizes_of(factors), evidence or {}
     for name, value in evidence.items():
         check_choice("Each variable", name, sizes)
         check_choice(f"The value of {name!r}", value, range(sizes[name]))
@@ -193,7 +197,7 @@ def _given(factors: list[Factor], evidence: Evidence, keep: Sequence[Any] = ()) 
 
 def _expect(factors: list[Factor], rows: Array, learn: bool) -> tuple[float, list[Array]]:
     """The log-likelihood, and if `learn` the expected count of each entry of each table."""
-    names, log_total = list(_sizes(factors)), JunctionTree(factors).log_total
+    names, log_total = list(sizes_of(factors)), JunctionTree(factors).log_total
     check_possible(log_total)
     whole = ~np.isnan(rows).any(1)
     columns = dict(zip(names, rows[whole].astype(int).T, strict=True))

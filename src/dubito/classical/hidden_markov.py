@@ -8,14 +8,7 @@ import numpy as np
 import torch
 
 from dubito.classical import chain_loops, em
-from dubito.classical.arrays import (
-    Array,
-    Sequences,
-    check_nonnegative,
-    log,
-    probabilities,
-    sequences,
-)
+from dubito.classical.arrays import Array, log, probabilities
 from dubito.classical.chains import Chain, check_possible, markov_paths, reestimated
 from dubito.classical.emissions import (
     CategoricalEmission,
@@ -28,7 +21,8 @@ from dubito.classical.emissions import (
 from dubito.classical.estimator import Estimator, generator
 from dubito.classical.forecasts import StatesForecast
 from dubito.classical.gaussians import GaussianEmission
-from dubito.core.errors import check_choice, check_count
+from dubito.classical.sequences import Sequences, sequences
+from dubito.core.errors import check_choice, check_nonnegative, require_count
 from dubito.core.predictive import Predictive
 from dubito.core.storage import saved
 
@@ -69,6 +63,18 @@ class HiddenMarkovModel(Estimator):
     >>> model = HiddenMarkovModel(2, coin, initial=[0.5, 0.5], transition=[[0.9, 0.1], [0.1, 0.9]])
     >>> model.predict([0, 0, 0, 1, 1, 1])
     array([0, 0, 0, 1, 1, 1])
+
+    Args:
+        n_states: How many hidden states.
+        emission: "gaussian", "categorical", "poisson", or an `Emission` with its own settings.
+        initial: The first step's probabilities, (states,).
+        transition: The probabilities (states, states) of a move from each row's state.
+        pseudocount: Added to the counts of starts, transitions and symbols, which leaves room for
+            those that training never saw.
+        max_iter: The most updates in a run.
+        tol: A run ends when an update gains less than this, in nats a step.
+        n_init: Runs from different starts, of which the best is kept.
+        random_state: The seed of those starts.
     """
 
     n_states: int = 2
@@ -76,13 +82,14 @@ class HiddenMarkovModel(Estimator):
     _: KW_ONLY
     initial: Any = None
     transition: Any = None
-    pseudocount: float = 0.0  # added to the counts of starts, transitions and symbols
+    pseudocount: float = 0.0
     max_iter: int = 500
     tol: float = 1e-6
     n_init: int = 5
     random_state: Any = 0
 
     def fit(self, x: Any, lengths: Any = None) -> Self:
+        """Fit to one sequence or several, by Baum-Welch."""
         em.check_settings(self.max_iter, self.tol, self.n_init)
         check_nonnegative("pseudocount", self.pseudocount)
         given, prior = self._given(), self.pseudocount
@@ -116,14 +123,17 @@ class HiddenMarkovModel(Estimator):
 
     @property
     def initial_(self) -> Array:
+        """The first step's probabilities, (states,)."""
         return self._parameters().initial
 
     @property
     def transition_(self) -> Array:
+        """The probabilities (states, states) of a move from each row's state."""
         return self._parameters().transition
 
     @property
     def emission_(self) -> Any:
+        """The `Emission`, with its fitted parameters."""
         return self._parameters().emission
 
     def log_likelihood(self, x: Any, lengths: Any = None) -> float:
@@ -159,7 +169,7 @@ class HiddenMarkovModel(Estimator):
 
     def sample(self, steps: int, random_state: Any = None) -> tuple[Array, Array]:
         """A new sequence, (steps,) or (steps, columns), and its states."""
-        check_count("steps", steps)
+        require_count("steps", steps)
         (initial, transition, emission), random = self._parameters(), generator(random_state)
         states = markov_paths(initial, transition, (1, steps), random)[0]
         values = emission.sample(states, random)
@@ -167,14 +177,14 @@ class HiddenMarkovModel(Estimator):
 
     def sample_states(self, x: Any, n: int, random_state: Any = None) -> Array:
         """(n, steps) paths from the posterior of one sequence."""
-        check_count("n", n)
+        require_count("n", n)
         chain, data = self._chain(x, None)
         data.single("sample_states")
         return chain.sample(n, generator(random_state))
 
     def forecast(self, x: Any, steps: int) -> Predictive:
         """The next `steps` observations after one sequence. Samples are whole paths."""
-        check_count("steps", steps)
+        require_count("steps", steps)
         _, transition, emission = self._parameters()
         weights = np.empty((steps, len(transition)))
         weights[0] = self._ahead(x, "forecast")[-1]
@@ -188,7 +198,7 @@ class HiddenMarkovModel(Estimator):
 
     def one_step_ahead(self, x: Any, start: int = 0) -> Predictive:
         """Each observation of `x[start:]`, predicted from those before it."""
-        check_count("start", start, least=0)
+        require_count("start", start, least=0)
         weights = self._ahead(x, "one_step_ahead")[start:-1]
         if not len(weights):
             raise ValueError(f"start={start} leaves no steps to predict.")
@@ -218,7 +228,7 @@ class HiddenMarkovModel(Estimator):
         return _Parameters(*self.parameters_)
 
     def _given(self) -> _Parameters:
-        check_count("n_states", self.n_states or 0)
+        require_count("n_states", self.n_states)
         emission = self.emission
         if not isinstance(emission, Emission):
             check_choice("emission, unless it is an Emission,", emission, tuple(_EMISSIONS))

@@ -18,14 +18,16 @@ from dubito.classical.system import System, root, window
 @dataclass(frozen=True, eq=False)
 class States:
     """Gaussian beliefs about the state at each step. A diffuse state that the data have not yet
-    pinned down has infinite variance."""
+    pinned down has infinite variance. `means` are (steps, states), `covariances` are (steps,
+    states, states), and `log_likelihood` is the sequence's total in nats."""
 
-    means: Array  # (steps, states)
-    covariances: Array  # (steps, states, states)
+    means: Array
+    covariances: Array
     log_likelihood: float
 
     @property
     def stds(self) -> Array:
+        """Standard deviations, (steps, states)."""
         return np.sqrt(self.covariances.diagonal(0, 1, 2))
 
 

@@ -14,7 +14,7 @@ from dubito.classical.chains import normalized_rows
 from dubito.classical.emissions import check_observed
 from dubito.classical.estimator import Estimator, generator
 from dubito.classical.gaussians import GaussianEmission, Measurements
-from dubito.core.errors import check_choice, check_count, check_positive
+from dubito.core.errors import check_choice, check_positive, require_count
 from dubito.core.storage import saved
 
 
@@ -32,13 +32,24 @@ class GaussianMixture(Estimator):
     `method="variational"` puts a Dirichlet prior on the weights and a normal-Wishart one, centred
     on the data's mean and covariance, on each Gaussian. It empties the components that are not
     needed, and its objective is a lower bound on the log evidence.
+
+    Args:
+        n_components: How many Gaussians.
+        covariance: "full" or "diagonal".
+        method: "em" or "variational".
+        weight_prior: The Dirichlet prior's concentration; by default 1 / n_components.
+        floor: The least variance, as a share of the square of the data's own spread.
+        max_iter: The most updates in a run.
+        tol: A run ends when an update gains less than this, in nats a row.
+        n_init: Runs from different starts, of which the best is kept.
+        random_state: The seed of those starts.
     """
 
     n_components: int = 1
     _: KW_ONLY
-    covariance: str = "full"  # or "diagonal"
+    covariance: str = "full"
     method: str = "em"
-    weight_prior: float | None = None  # for the variational method; 1 / n_components
+    weight_prior: float | None = None
     floor: float = 1e-6
     max_iter: int = 1000
     tol: float = 1e-5
@@ -46,8 +57,9 @@ class GaussianMixture(Estimator):
     random_state: Any = 0
 
     def fit(self, x: Any, y: None = None) -> Self:
+        """Find `weights_`, `means_` and `covariances_`. `y` is ignored."""
         em.check_settings(self.max_iter, self.tol, self.n_init)
-        check_count("n_components", count := self.n_components or 0)
+        require_count("n_components", count := self.n_components)
         check_choice("method", self.method, ("em", "variational"))
         check_positive("weight_prior", self.weight_prior)
         blank = GaussianEmission(covariance=self.covariance, floor=self.floor).checked(count)
@@ -87,11 +99,12 @@ class GaussianMixture(Estimator):
         return self._posterior(x)[0]
 
     def predict(self, x: Any) -> Array:
+        """Each row's most probable component."""
         return self.predict_proba(x).argmax(1)
 
     def sample(self, n: int, random_state: Any = None) -> tuple[Array, Array]:
         """New rows, and the component of each."""
-        check_count("n", n)
+        require_count("n", n)
         gaussians, random = self._gaussians(), generator(random_state)
         components = random.choice(len(self.weights_), n, p=self.weights_)
         return gaussians.sample(components, random), components

@@ -10,7 +10,7 @@ from dubito.classical.arrays import Array, numbers, table
 from dubito.classical.forecasts import gaussian_predictive
 from dubito.classical.kalman import root_arrays
 from dubito.classical.system import System, window
-from dubito.core.errors import check_count
+from dubito.core.errors import require_count
 from dubito.core.predictive import Predictive
 from dubito.core.storage import saved
 
@@ -27,7 +27,8 @@ def check_possible(log_likelihood: float) -> None:
 @final
 @dataclass(eq=False)
 class OnlineFilter:
-    """The state given the `steps` observations so far. `StateSpaceModel.online` makes one."""
+    """The state's `mean` and `covariance` given the `steps` observations so far, and their total
+    `log_likelihood`. `StateSpaceModel.online` makes one."""
 
     system: System
     mean: Array
@@ -58,7 +59,7 @@ class OnlineFilter:
 
     def forecast(self, steps: int = 1, inputs: Any = None) -> Predictive:
         """The next observations. Samples are whole paths."""
-        check_count("steps", steps)
+        require_count("steps", steps)
         return self._predictive(np.full((steps, self.system.columns), np.nan), inputs, joint=True)
 
     def one_step_ahead(self, y: Any, inputs: Any = None) -> Predictive:

@@ -11,8 +11,8 @@ from typing import NamedTuple, final
 import numpy as np
 from scipy.linalg import block_diag
 
-from dubito.classical.arrays import Array, check_nonnegative
-from dubito.core.errors import check_count, check_positive
+from dubito.classical.arrays import Array
+from dubito.core.errors import check_count, check_nonnegative, check_positive, require_count
 from dubito.core.storage import saved
 
 MOST_STATES = 1000
@@ -33,7 +33,7 @@ class Part(ABC):
 @final
 @dataclass(frozen=True)
 class Level(Part):
-    """A random walk."""
+    """A random walk, whose steps have a `variance` that is fitted unless it is given."""
 
     variance: float | None = None
 
@@ -45,7 +45,8 @@ class Level(Part):
 @final
 @dataclass(frozen=True)
 class Trend(Part):
-    """A level and its slope, each a random walk. With `level_variance=0` the trend is smooth."""
+    """A level and its slope, each a random walk. `level_variance` and `slope_variance`, of their
+    steps, are fitted unless they are given. With `level_variance=0` the trend is smooth."""
 
     level_variance: float | None = None
     slope_variance: float | None = None
@@ -63,7 +64,8 @@ class Seasonal(Part):
     """A pattern that repeats every `period` steps and sums to zero, up to noise.
 
     It has period - 1 states. With `harmonics` it is that many sinusoids of two states each, and
-    the period need not be whole.
+    the period need not be whole. The noise's `variance` is fitted unless it is given, and at zero
+    the pattern never changes.
     """
 
     period: float
@@ -71,7 +73,7 @@ class Seasonal(Part):
     variance: float | None = None
 
     def block(self) -> Block:
-        check_positive("period", self.period)
+        check_positive("period", self.period or 0)
         check_count("harmonics", self.harmonics)
         size = 2 * self.harmonics if self.harmonics else self.period - 1
         if size > MOST_STATES:
@@ -80,7 +82,7 @@ class Seasonal(Part):
                 "`harmonics`."
             )
         if self.harmonics is None:
-            check_count("period, without `harmonics`,", self.period, least=2)
+            require_count("period, without `harmonics`,", self.period, least=2)
             transition = np.eye(int(size), k=-1)
             transition[0] = -1
             first = np.eye(int(size))[0]

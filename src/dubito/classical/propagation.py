@@ -47,6 +47,11 @@ def check_possible(log_total: float) -> None:
         )
 
 
+def sizes_of(factors: Sequence[Factor]) -> dict[Any, int]:
+    """How many values each variable has."""
+    return {n: size for f in factors for n, size in zip(f.variables, f.logs.shape, strict=True)}
+
+
 def product(factors: Sequence[Factor]) -> Factor:
     variables = tuple(dict.fromkeys(name for factor in factors for name in factor.variables))
     return Factor(variables, np.asarray(sum(factor.over(variables) for factor in factors)))
@@ -59,7 +64,7 @@ def _without(logs: Array, part: Array) -> Array:
 
 def elimination_order(factors: Sequence[Factor], keep: Collection[Any]) -> list[Any]:
     """Greedily, the variable that joins the fewest new pairs. Refuses if tables grow too large."""
-    sizes = {n: size for f in factors for n, size in zip(f.variables, f.logs.shape, strict=True)}
+    sizes = sizes_of(factors)
     number = {name: i for i, name in enumerate(sizes)}
     names, near = list(sizes), [set[int]() for _ in sizes]
     for factor in factors:
@@ -150,7 +155,7 @@ def loopy(
     factors: Sequence[Factor], max_iter: int, tol: float, damping: float
 ) -> tuple[dict[Hashable, Array], float, bool]:
     """Each variable's belief, the Bethe estimate of the log total, and whether they settled."""
-    sizes = {n: size for f in factors for n, size in zip(f.variables, f.logs.shape, strict=True)}
+    sizes = sizes_of(factors)
     inbox: dict[Any, dict[int, Array]] = {name: {} for name in sizes}
     for i, factor in enumerate(factors):
         for name in factor.variables:

@@ -1,9 +1,8 @@
 """Bayesian linear regression, with its prior and noise set by the evidence (MacKay 1992)."""
 
 import math
-from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple, Self, final
+from typing import Any, Self, final
 
 import numpy as np
 from sklearn.base import RegressorMixin
@@ -12,124 +11,13 @@ from dubito.classical import em
 from dubito.classical.arrays import Array, finite, table
 from dubito.classical.estimator import Estimator
 from dubito.classical.forecasts import gaussian_predictive
+from dubito.classical.regression_evidence import Design, Search, Solution
 from dubito.core.errors import check_positive
 from dubito.core.predictive import Predictive
 from dubito.core.storage import saved
 
 MOST_INPUTS = 5000
 _ROWS_AN_INPUT = 4  # with fewer, a precision for every input overfits
-
-
-class _Solution(NamedTuple):
-    variances: Array  # of the prior, for each input
-    noise: float  # its variance
-    log_evidence: float
-    mean: Array
-    determined: Array  # the share of each weight's prior variance that the data remove
-    misfit: float  # the sum of squared residuals
-    basis: Array  # rows along which the scaled weights are independent
-    left: Array  # the share of the prior variance that remains along each
-
-
-class _Design:
-    """Inputs and targets reduced to a triangle, which stands for `rows` independent rows."""
-
-    def __init__(self, triangle: Array, rows: int) -> None:
-        self.x, self.y, self.rows = triangle[:, :-1], triangle[:, -1], rows
-        self._shape: Array | None = None
-
-    def solve(self, variances: Array, noise: float) -> _Solution:
-        size = variances.max() or 1.0
-        if self._shape is None or not np.allclose(self._shape, variances / size, 1e-13, 0):
-            # A prior that only changes in size keeps its decomposition.
-            self._shape = variances / size
-            self._svd = np.linalg.svd(self.x * np.sqrt(self._shape), full_matrices=False)
-        directions, singular, basis = self._svd
-        along, signal = directions.T @ self.y, size * singular**2
-        outside = np.sum((self.y - directions @ along) ** 2)
-        left = noise / (signal + noise)
-        log_evidence = -0.5 * (
-            self.rows * math.log(2 * math.pi * noise)
-            - np.log(left).sum()
-            + (outside + left @ along**2) / noise
-        )
-        mean = np.sqrt(variances * size) * (singular * along / (signal + noise) @ basis)
-        determined = signal / (signal + noise) @ basis**2
-        misfit = outside + np.sum((left * along) ** 2)
-        return _Solution(variances, noise, log_evidence, mean, determined, misfit, basis, left)
-
-
-class _Search:
-    """For the prior's variances and the noise at which the evidence peaks."""
-
-    def __init__(self, design: _Design, noise_std: float | None, max_iter: int, tol: float) -> None:
-        self.design, self.noise_std, self.max_iter, self.tol = design, noise_std, max_iter, tol
-        self.rows = max(design.rows, 1)
-        self.total = design.y @ design.y / self.rows or 1.0
-        # With no fewer inputs than rows the evidence can peak at no noise at all. One imagined
-        # residual, a tenth of the targets' variance, then keeps the error bars open.
-        self.imagined = float(noise_std is None and design.x.shape[1] >= design.rows)
-
-    def climb(self, variances: Array, own: Array | None) -> tuple[_Solution, em.Convergence]:
-        """The variances marked `own` move alone, and the rest by one factor. With None, none do."""
-
-        def step(now: _Solution) -> tuple[float, Callable[[], _Solution]]:
-            def update() -> _Solution:
-                bold = self._propose(now, variances, own, bold=True)
-                if self._objective(bold) >= self._objective(now):
-                    return bold
-                return self._propose(now, variances, own, bold=False)
-
-            return self._objective(now), update
-
-        noise = self.noise_std**2 if self.noise_std else self.total / 10
-        start = self.design.solve(variances, noise)
-        return em.climb(step, start, self.max_iter, self.tol, self.rows)
-
-    def sparingly(self, variances: Array) -> tuple[_Solution, em.Convergence]:
-        """Among many inputs some fit the noise by chance, and the best of p gains about log p nats
-        (Foster and George 1994). So an input gets a variance of its own only for more than that.
-        The others share one, which keeps the doubt about them in the error bars."""
-        own, price = np.zeros(len(variances), bool), math.log(len(variances)) + 1
-        run = best = self.climb(variances, own)
-        record, misses = run[1].objective, 0
-        while misses < 3 and not own.all():  # Several inputs may stand out only together.
-            now = run[0]
-            used = now.determined.clip(1e-300, 1 - 1e-15)
-            # The squared z-score of each weight given the others (Tipping and Faul 2003).
-            scores = now.mean**2 / (now.variances * used * (1 - used)).clip(1e-300)
-            peaks = scores.clip(1) - 1 - np.log(scores.clip(1))
-            gains = np.where(own, -np.inf, (peaks - np.log1p(-used) - scores * used) / 2)
-            own = own | (gains > price)
-            own[gains.argmax()] = True
-            run = self.climb(variances, own)
-            misses += 1
-            if (value := run[1].objective - price * own.sum()) > record:
-                best, record, misses = run, value, 0
-        return best
-
-    def _objective(self, now: _Solution) -> float:
-        penalty = math.log(now.noise) + self.total / 10 / now.noise
-        return now.log_evidence - self.imagined * penalty / 2
-
-    def _propose(self, now: _Solution, start: Array, own: Array | None, bold: bool) -> _Solution:
-        """MacKay's update is quick, and EM's is sure not to lower the evidence."""
-        variances, noise, used = now.variances, now.noise, now.determined
-        if own is not None and used.any():
-            squares, shares = now.mean**2, used.copy()
-            if not own.all():
-                squares[~own] = (squares / start)[~own].mean() * start[~own]
-                shares[~own] = used[~own].mean()
-            variances = (
-                squares / shares.clip(1e-300) if bold else squares + variances * (1 - shares)
-            )
-        if self.noise_std is None and self.design.rows:
-            misfit = now.misfit + self.imagined * self.total / 10
-            count = self.rows + self.imagined
-            free = max(count - used.sum(), 1e-12)
-            noise = misfit / free if bold else (misfit + noise * used.sum()) / count
-            noise = max(noise, 1e-14 * self.total)  # An exact fit has no best noise.
-        return self.design.solve(variances, noise)
 
 
 @saved
@@ -139,6 +27,8 @@ class BayesianLinearRegression(RegressorMixin, Estimator):
     """y = x . coef + intercept + noise, with a normal prior on `coef` and a flat one on the
     intercept. `prior_precision` and `noise_std` maximise the evidence unless they are given. With
     `relevance` each input has a precision of its own, which prunes the useless ones (Tipping 2001).
+    `fit_intercept=False` puts the line through the origin. The search for the evidence's peak ends
+    after `max_iter` updates, or one that gains under `tol` nats a row.
 
     >>> model = BayesianLinearRegression(1.0, 1.0, fit_intercept=False).fit([[1.0]], [2.0])
     >>> model.coef_.round(6), model.covariance_.round(6)
@@ -154,6 +44,7 @@ class BayesianLinearRegression(RegressorMixin, Estimator):
     tol: float = 1e-9
 
     def fit(self, x: Any, y: Any) -> Self:
+        """Fit to inputs (rows, columns) and targets (rows,), forgetting any earlier rows."""
         return self._learn(x, y, None, 0)
 
     def partial_fit(self, x: Any, y: Any) -> Self:
@@ -179,6 +70,7 @@ class BayesianLinearRegression(RegressorMixin, Estimator):
         return predictive.mean.numpy(), predictive.std.numpy()
 
     def predict_distribution(self, x: Any) -> Predictive:
+        """Each row's Gaussian, whose epistemic part is the doubt about the line."""
         inputs = self._inputs(x)
         mean, noise = inputs @ self.coef_ + self.intercept_, self.noise_std_
         # At the inputs' mean the line's height is independent of its slopes.
@@ -219,7 +111,7 @@ class BayesianLinearRegression(RegressorMixin, Estimator):
         reduced = triangle[first:, 1:] if rows > first else np.zeros((1, width + 1))
         # What is left of a constant column is rounding.
         reduced = reduced * (np.linalg.norm(reduced, axis=0) > 1e-13 * abs(triangle[0, 1:]))
-        solution, self.convergence_ = self._maximize(_Design(reduced, rows - first))
+        solution, self.convergence_ = self._maximize(Design(reduced, rows - first))
 
         self.triangle_, self.n_rows_ = triangle, rows
         if fresh:
@@ -237,8 +129,8 @@ class BayesianLinearRegression(RegressorMixin, Estimator):
         self.log_evidence_ = float(solution.log_evidence - first * math.log(rows) / 2)
         return self
 
-    def _maximize(self, design: _Design) -> tuple[_Solution, em.Convergence]:
-        search, width = _Search(design, self.noise_std, self.max_iter, self.tol), design.x.shape[1]
+    def _maximize(self, design: Design) -> tuple[Solution, em.Convergence]:
+        search, width = Search(design, self.noise_std, self.max_iter, self.tol), design.x.shape[1]
         sizes = (design.x**2).sum(0) / search.rows
         sizes = np.where(sizes > 0, sizes, sizes.max() or 1.0)
         variances, every = search.total / (width * sizes), np.ones(width, bool)

@@ -6,16 +6,17 @@ from typing import Any, Self, final
 import numpy as np
 
 from dubito.classical import em, kalman, system_settings
-from dubito.classical.arrays import Array, sequences, table
+from dubito.classical.arrays import Array, numbers, table
 from dubito.classical.emissions import check_observed
 from dubito.classical.estimator import Estimator, generator
 from dubito.classical.kalman import States
 from dubito.classical.online import OnlineFilter, check_possible
-from dubito.classical.parts import Part, assemble
+from dubito.classical.parts import Part, Seasonal, assemble
+from dubito.classical.sequences import check_dates, sequences
 from dubito.classical.system import System
 from dubito.classical.system_fitting import COVARIANCES, Problem, net
 from dubito.classical.system_settings import DYNAMICS, NAMES
-from dubito.core.errors import check_choice, check_count
+from dubito.core.errors import check_choice, require_count
 from dubito.core.predictive import Predictive
 from dubito.core.storage import saved
 
@@ -35,21 +36,39 @@ class StateSpaceModel(Estimator):
 
     >>> StateSpaceModel(1, 1, 0.0, 4.0).filter([1.0, 3.0, float("nan"), 5.0]).means.ravel()
     array([1., 2., 2., 3.])
+
+    Args:
+        transition: A, (states, states).
+        observation: C, (columns, states).
+        transition_covariance: Q, as a matrix, a vector of variances or one number.
+        observation_covariance: R, likewise.
+        transition_inputs: B, (states, inputs); by default zero.
+        observation_inputs: D, (columns, inputs); learned if there are inputs and no B.
+        initial_mean: Of the first state; by default zero, or learned if A or C is.
+        initial_covariance: Of the first state.
+        parts: A list of `Level`, `Trend` and `Seasonal`, which decide A, C and the form of Q.
+        n_states: How many states, if A and C are to be learned.
+        learn: Names of given matrices to learn too.
+        method: "likelihood" (L-BFGS), "em", or "auto", which is EM if A or C is learned.
+        max_iter: The most updates in a run.
+        tol: A run ends when an update gains less than this, in nats a step.
+        n_init: Runs from different starts, of which the best is kept.
+        random_state: The seed of those starts.
     """
 
-    transition: Any = None  # A
-    observation: Any = None  # C
-    transition_covariance: Any = None  # Q
-    observation_covariance: Any = None  # R
+    transition: Any = None
+    observation: Any = None
+    transition_covariance: Any = None
+    observation_covariance: Any = None
     _: KW_ONLY
-    transition_inputs: Any = None  # B
-    observation_inputs: Any = None  # D
+    transition_inputs: Any = None
+    observation_inputs: Any = None
     initial_mean: Any = None
     initial_covariance: Any = None
     parts: list[Part] | None = None
     n_states: int | None = None
     learn: tuple[str, ...] = ()
-    method: str = "auto"  # "likelihood", "em", or "auto": EM if A or C is learned
+    method: str = "auto"
     max_iter: int = 500
     tol: float = 1e-6
     n_init: int = 2
@@ -59,15 +78,13 @@ class StateSpaceModel(Estimator):
         """Fit to one sequence or several. NaN is missing."""
         em.check_settings(self.max_iter, self.tol, self.n_init)
         check_choice("method", self.method, ("auto", "likelihood", "em"))
-        series = _series(y, lengths, inputs)
+        series = _series(y, lengths, inputs, None, self._seasonal)
         values = np.concatenate([each for each, _ in series])
         check_observed(values)
         count = 0 if inputs is None else series[0][1].shape[1]
         system, missing, tied = plan = system_settings.outline(self, values.shape[1], count)
-        learn, scales = (
-            system_settings.learned(plan, self.learn),
-            system_settings.scales(values, system),
-        )
+        learn = system_settings.learned(plan, self.learn)
+        scales = system_settings.scales(values, system)
         by_em = self.method == "em" or (self.method == "auto" and bool(DYNAMICS & {*learn}))
         if by_em and max(len(getattr(system, name)) for name in COVARIANCES) > 1:
             raise ValueError('EM needs constant noise covariances. Use method="likelihood".')
@@ -96,7 +113,7 @@ class StateSpaceModel(Estimator):
         """The total in nats. An observation spent on the diffuse start adds no normal density."""
         system = self._system()
         self._check_columns(y)
-        series = _series(y, lengths, inputs, system.columns)
+        series = _series(y, lengths, inputs, system.columns, self._seasonal)
         return Problem(series, (), None, {}).log_likelihood(system)
 
     def filter(self, y: Any, *, inputs: Any = None) -> States:
@@ -120,6 +137,7 @@ class StateSpaceModel(Estimator):
         """A filter to update step by step, which has already seen `y`."""
         system = self._system()
         self._check_columns(y)
+        check_dates(y, self._seasonal)
         tracker = OnlineFilter(system, system.initial_mean.copy(), system.initial_sources())
         return tracker if y is None else tracker.extend(y, inputs)
 
@@ -127,15 +145,16 @@ class StateSpaceModel(Estimator):
         self, y: Any, steps: int, *, inputs: Any = None, future_inputs: Any = None
     ) -> Predictive:
         """The next `steps` observations. The state's uncertainty is the epistemic part."""
-        check_count("steps", steps)
+        require_count("steps", steps)
         if (inputs is None) != (future_inputs is None):
             raise ValueError("Give `inputs` and `future_inputs` together.")
         return self.online(y, inputs=inputs).forecast(steps, future_inputs)
 
     def one_step_ahead(self, y: Any, start: int = 0, *, inputs: Any = None) -> Predictive:
         """Each observation of `y[start:]`, predicted from those before it."""
-        check_count("start", start, least=0)
+        require_count("start", start, least=0)
         self._check_columns(y)
+        check_dates(y, self._seasonal)
         ((y, inputs),) = _series(table(y, "The data"), None, inputs)
         if start >= len(y):
             raise ValueError(f"start={start} leaves no steps to predict.")
@@ -147,7 +166,7 @@ class StateSpaceModel(Estimator):
         self, steps: int, random_state: Any = None, *, inputs: Any = None
     ) -> tuple[Array, Array]:
         """A new sequence and its states. Diffuse states start at `initial_mean`."""
-        check_count("steps", steps)
+        require_count("steps", steps)
         tracker, random = self.online(), generator(random_state)
         states, signal = tracker.simulate(1, steps, inputs, random)
         y = (signal + tracker.noise(1, steps, random))[0]
@@ -156,10 +175,15 @@ class StateSpaceModel(Estimator):
     def _estimate(self, y: Any, inputs: Any, goal: str) -> States:
         system = self._system()
         self._check_columns(y)
-        values = sequences(y, None, system.columns).single(goal).values
+        values = sequences(y, None, system.columns, self._seasonal).single(goal).values
         states = kalman.estimate(system, *net(system, values, inputs), goal)
         check_possible(states.log_likelihood)
         return states
+
+    @property
+    def _seasonal(self) -> bool:
+        parts = self.parts if isinstance(self.parts, list | tuple) else ()
+        return any(isinstance(part, Seasonal) for part in parts)
 
     def _system(self) -> System:
         if not hasattr(self, "system_"):
@@ -171,12 +195,13 @@ class StateSpaceModel(Estimator):
 
 
 def _series(
-    y: Any, lengths: Any, inputs: Any, columns: int | None = None
+    y: Any, lengths: Any, inputs: Any, columns: int | None = None, seasonal: bool = False
 ) -> list[tuple[Array, Any]]:
-    values, bounds, _ = sequences(y, lengths, columns)
+    values, bounds, _ = sequences(y, lengths, columns, seasonal)
     parts = np.split(values.astype(float, copy=False), bounds[1:-1])
     if inputs is None:
         return [(part, None) for part in parts]
+    inputs = numbers(inputs, "inputs") if hasattr(inputs, "iloc") else inputs  # y's dates count
     inputs = table(sequences(inputs).values, "inputs", missing=False).astype(float)
     if len(inputs) != len(values):
         raise ValueError(f"inputs needs a row for each of {len(values)} steps, got {len(inputs)}.")

@@ -11,10 +11,17 @@ from scipy.special import digamma, gammaln
 from sklearn.base import TransformerMixin
 
 from dubito.classical import em, topic_loops
-from dubito.classical.arrays import Array, Scratch, check_nonnegative, numbers
+from dubito.classical.arrays import Array, Scratch, numbers
 from dubito.classical.chains import scaled_rows
 from dubito.classical.estimator import Estimator, generator
-from dubito.core.errors import check_choice, check_count, check_positive
+from dubito.core.errors import (
+    check_choice,
+    check_count,
+    check_nonnegative,
+    check_positive,
+    check_share,
+    require_count,
+)
 from dubito.core.storage import saved
 
 _SWEEPS, _SMOOTHING = 40, 0.1
@@ -30,22 +37,36 @@ class TopicModel(TransformerMixin, Estimator):
     `components_` (topics, words) holds each topic's Dirichlet posterior, and `topics_` its mean.
     `method="stochastic"` and `partial_fit` follow Hoffman, Blei and Bach (2010): update t moves
     a share (learning_offset + t) ** -learning_decay of the way to its batch's estimate.
+
+    Args:
+        n_topics: How many topics.
+        document_prior: The Dirichlet prior over a document's topics; by default 1 / n_topics.
+        word_prior: The Dirichlet prior over a topic's words; by default 1 / n_topics.
+        method: "batch" or "stochastic".
+        batch_size: Documents in a stochastic update.
+        learning_offset: A larger one makes the first updates smaller.
+        learning_decay: From 0 to 1: how quickly the updates shrink.
+        max_iter: The most passes over the documents in a run.
+        tol: A run ends when a pass gains less than this, in nats a word.
+        n_init: Runs from different starts, of which the best is kept.
+        random_state: The seed of those starts.
     """
 
     n_topics: int = 10
     _: KW_ONLY
-    document_prior: float | None = None  # Dirichlet over a document's topics; 1 / n_topics
-    word_prior: float | None = None  # Dirichlet over a topic's words; 1 / n_topics
+    document_prior: float | None = None
+    word_prior: float | None = None
     method: str = "batch"
     batch_size: int = 128
     learning_offset: float = 10.0
     learning_decay: float = 0.7
     max_iter: int = 200
-    tol: float = 1e-3  # in nats a word
+    tol: float = 1e-3
     n_init: int = 1
     random_state: Any = 0
 
     def fit(self, x: Any, y: None = None) -> Self:
+        """Fit to counts (documents, words). `y` is ignored."""
         self._check_settings()
         counts, random = _counts(x), generator(self.random_state)
         if not (size := counts.data.sum()):
@@ -81,6 +102,7 @@ class TopicModel(TransformerMixin, Estimator):
         self.components_, self.n_documents_ = topics.T, documents
         # Streaming after a batch fit carries on as if it had made one pass in batches.
         self.n_updates_ = math.ceil(documents / self.batch_size) if exact else int(memory or 0)
+        self._keep_columns(x)
         return self
 
     def partial_fit(self, x: Any, y: None = None, *, total_documents: int | None = None) -> Self:
@@ -89,10 +111,12 @@ class TopicModel(TransformerMixin, Estimator):
         self._check_settings()
         check_count("total_documents", total_documents)
         if hasattr(self, "components_"):
+            self._check_columns(x)
             counts = _counts(x, self.components_.shape[1])
             topics, updates, seen = self.components_.T, self.n_updates_, self.n_documents_
         else:
             counts = _counts(x)
+            self._keep_columns(x)
             topics, updates, seen = self._start(counts, generator(self.random_state)), 0, 0
         seen += counts.shape[0]
         for start in range(0, counts.shape[0], self.batch_size):
@@ -125,7 +149,7 @@ class TopicModel(TransformerMixin, Estimator):
 
     def top_words(self, vocabulary: Any, count: int = 10) -> list[list[Any]]:
         """Each topic's most probable words."""
-        check_count("count", count)
+        require_count("count", count)
         topics, words = self.topics_, list(vocabulary)
         if len(words) != topics.shape[1]:
             raise ValueError(f"The vocabulary has {len(words)} words, not {topics.shape[1]}.")
@@ -133,14 +157,13 @@ class TopicModel(TransformerMixin, Estimator):
 
     def _check_settings(self) -> None:
         em.check_settings(self.max_iter, self.tol, self.n_init)
-        check_count("n_topics", self.n_topics or 0)
-        check_count("batch_size", self.batch_size or 0)
+        require_count("n_topics", self.n_topics)
+        require_count("batch_size", self.batch_size)
         check_choice("method", self.method, ("batch", "stochastic"))
         check_positive("document_prior", self.document_prior)
         check_positive("word_prior", self.word_prior)
         check_nonnegative("learning_offset", self.learning_offset)
-        if not 0 <= self.learning_decay <= 1:
-            raise ValueError(f"learning_decay must be from 0 to 1, got {self.learning_decay!r}.")
+        check_share("learning_decay", self.learning_decay)
 
     def _priors(self) -> tuple[float, float]:
         default = 1 / self.n_topics
@@ -165,6 +188,7 @@ class TopicModel(TransformerMixin, Estimator):
 
     def _infer(self, x: Any) -> tuple[float, Array, Array]:
         topics = self.topics_
+        self._check_columns(x)
         return self._expect(_counts(x, topics.shape[1]), np.log(topics.T), None, learn=False)
 
     def _expect(

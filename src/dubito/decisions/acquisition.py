@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any, Literal, final, get_args
 
 import torch
 from torch import Tensor
 
-from dubito.core.errors import check_choice
+from dubito.core.errors import check_choice, check_nonnegative, check_seed
 from dubito.core.predictive import Predictive
 
 Goal = Literal["max", "min", "learn"]
@@ -37,6 +37,11 @@ def log_expected_improvement(gap: Tensor, std: Tensor) -> Tensor:
     return std.log() + near.where(z > -1, far)
 
 
+def row_width(predictive: Predictive) -> int:
+    """How many outputs or classes one row's prediction has."""
+    return predictive.blocks[0].summary.center[0].numel()
+
+
 @final
 @dataclass(frozen=True)
 class Acquisition:
@@ -62,14 +67,10 @@ class Acquisition:
                 raise ValueError("`best` is for expected improvement, with goal 'max' or 'min'.")
             if not math.isfinite(best := float(best)):
                 raise ValueError(f"best must be the best value measured so far, got {best}.")
-        if not (isinstance(exploration, Real) and 0 <= exploration < math.inf):
-            raise ValueError(
-                f"exploration must be a number from 0, such as 2; got {exploration!r}."
-            )
+        check_nonnegative("exploration", exploration)
         if not isinstance(target, Integral | None):
             raise TypeError(f"target must be the number of a class or an output, got {target!r}.")
-        if not isinstance(seed, Integral):
-            raise TypeError(f"seed must be a whole number, got {seed!r}.")
+        check_seed(seed)
         return cls(
             goal, rule, best, exploration, None if target is None else int(target), int(seed)
         )
@@ -80,7 +81,7 @@ class Acquisition:
 
     def column(self, predictive: Predictive) -> slice:
         """The outputs or classes that count, among a row's flattened ones."""
-        width = predictive.blocks[0].summary.center[0].numel()
+        width = row_width(predictive)
         if self.target is None:
             if self.goal == "learn" or width == 1:
                 return slice(None)

@@ -6,7 +6,7 @@ from typing import Any, Literal, final, get_args
 import torch
 from torch import Tensor
 
-from dubito.core.errors import check_choice
+from dubito.core.errors import check_choice, check_share
 from dubito.core.posterior import Posterior
 from dubito.core.randomness import derive, stream
 from dubito.decisions.environments import Spaces, checked_reward
@@ -56,6 +56,7 @@ class BanditAgent:
             any `Posterior`. By default a Gaussian process.
         update_every: So many rewards are taken in at a time.
         epsilon: The share of actions that are random, whatever the strategy.
+        seed: For the agent's own draws.
     """
 
     def __init__(
@@ -69,8 +70,7 @@ class BanditAgent:
         seed: int = 0,
     ) -> None:
         check_choice("strategy", strategy, get_args(Strategy))
-        if not 0 <= epsilon <= 1:
-            raise ValueError(f"epsilon is a share, from 0 to 1; got {epsilon!r}.")
+        check_share("epsilon", epsilon)
         self._spaces = spaces = Spaces(environment)
         self._strategy, self._epsilon, self._seed = strategy, epsilon, seed
         self._experience = Experience(
@@ -83,6 +83,7 @@ class BanditAgent:
         """Each step stands alone."""
 
     def act(self, observation: Any) -> int:
+        """The action to take. Until each has been tried three times, they take turns."""
         context, actions = self._spaces.vector(observation), torch.arange(self._spaces.actions)
         posterior, self._turns = self._experience.posterior, self._turns + 1
         x = self._experience.inputs(context, actions)
@@ -107,6 +108,7 @@ class BanditAgent:
         following: Any = None,
         terminated: bool = True,
     ) -> None:
+        """Learn from an action's reward. What follows it is ignored."""
         target = torch.tensor(checked_reward(reward), dtype=torch.float64)
         self._experience.add(self._spaces.vector(observation), self._spaces.number(action), target)
 

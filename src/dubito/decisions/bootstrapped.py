@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dubito.core.data import Batch
 from dubito.core.dense import dense_outputs
-from dubito.core.errors import check_count, check_positive
+from dubito.core.errors import check_nonnegative, check_positive, check_share, require_count
 from dubito.core.network import Network
 from dubito.core.randomness import stream
 from dubito.core.training import Adam, Step
@@ -37,10 +37,16 @@ class BootstrappedAgent:
     Args:
         environment: Anything with Gymnasium's `observation_space` and a discrete `action_space`.
             Observations should be of about unit size.
+        members: How many networks.
+        hidden: The widths of their hidden layers.
         prior_scale: The random networks' spread, which should be about as large as a return can be.
+        discount: What a reward one step later is worth.
+        learning_rate: Adam's, which stays level.
+        batch_size: Steps replayed after each new one.
+        memory: How many of the latest steps are kept for replay.
         epsilon: The share of actions that are random. With one member and no prior, that is
             ordinary deep Q-learning.
-        memory: How many of the latest steps are kept for replay.
+        seed: For the networks and the agent's own draws.
     """
 
     def __init__(
@@ -58,12 +64,11 @@ class BootstrappedAgent:
         seed: int = 0,
     ) -> None:
         for name, count in {"members": members, "batch_size": batch_size, "memory": memory}.items():
-            check_count(name, 0 if count is None else count)
+            require_count(name, count)
         check_positive("learning_rate", learning_rate)
-        check_positive("prior_scale", prior_scale or None)
-        for name, share in {"discount": discount, "epsilon": epsilon}.items():
-            if not 0 <= share <= 1:
-                raise ValueError(f"{name} must be from 0 to 1, got {share!r}.")
+        check_nonnegative("prior_scale", prior_scale)
+        check_share("discount", discount)
+        check_share("epsilon", epsilon)
         self._spaces = spaces = Spaces(environment)
         self._discount, self._epsilon, self._batch_size = discount, epsilon, batch_size
         self._generator, self._prior_scale = stream(seed, "agent"), prior_scale
@@ -91,9 +96,11 @@ class BootstrappedAgent:
         return (dense_outputs(self._layers, self._adam.theta, x) + self._prior(x))[:, 0]
 
     def begin_episode(self) -> None:
+        """Choose the member that acts."""
         self._member = self._random(len(self._priors))
 
     def act(self, observation: Any) -> int:
+        """The action that the acting member values most."""
         if torch.rand((), generator=self._generator) < self._epsilon:
             return self._spaces.first_action + self._random(self._spaces.actions)
         return self._spaces.first_action + int(self.values(observation)[self._member].argmax())

@@ -43,11 +43,13 @@ class Curious:
         return self._bonus(self._spaces.vector(observation), self._spaces.number(action))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        """Begin an episode of the environment. The model of the dynamics stays."""
         observation, info = self.environment.reset(seed=seed, options=options)
         self._present = self._spaces.vector(observation)
         return observation, info
 
     def step(self, action: int) -> Outcome:
+        """The environment's step, with the bonus added to its reward."""
         if self._present is None:
             raise ValueError("Call `reset` before `step`.")
         number = self._spaces.number(action)

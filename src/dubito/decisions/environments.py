@@ -8,12 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dubito.core.errors import check_count
+from dubito.core.errors import require_count
 from dubito.core.inputs import as_tensor, check_finite
 
-Outcome = tuple[
-    Any, float, bool, bool, dict[str, Any]
-]  # observation, reward, terminated, truncated
+# The observation, the reward, whether it terminated, whether it was truncated, and `info`.
+Outcome = tuple[Any, float, bool, bool, dict[str, Any]]
 
 
 class Discrete(NamedTuple):
@@ -85,7 +84,7 @@ def checked_reward(reward: Any) -> float:
 
 def play(environment: Any, agent: Agent, episodes: int, seed: int = 0) -> np.ndarray:
     """Let an agent act and learn for some episodes, and give the total reward of each."""
-    check_count("episodes", 0 if episodes is None else episodes)
+    require_count("episodes", episodes)
 
     def rewards(first: bool) -> Iterator[float]:
         observation, _ = environment.reset(seed=seed if first else None)
@@ -123,6 +122,7 @@ class TableBandit:
         self._waiting: list[int] = []
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        """Show the next row. A seed starts a new order."""
         if seed is not None:
             self._random, self._waiting = np.random.default_rng(seed), []
         self._waiting = self._waiting or self._random.permutation(len(self.x)).tolist()
@@ -130,6 +130,7 @@ class TableBandit:
         return self.x[self._row], {}
 
     def step(self, action: int) -> Outcome:
+        """The action's reward, which ends the episode. `info["regret"]` is what it missed."""
         row = self.rewards[self._row]
         regret = float(row.max() - row[action])
         return self.x[self._row], float(row[action]), True, False, {"regret": regret}
@@ -144,16 +145,18 @@ class DeepSea:
     """
 
     def __init__(self, size: int = 10, seed: int = 0) -> None:
-        check_count("size", size)
+        require_count("size", size)
         self.size, self._right = size, np.random.default_rng(seed).integers(2, size=(size, size))
         self.observation_space, self.action_space = Box((size, size)), Discrete(2)
         self._row = self._column = 0
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        """Go back to the top left."""
         self._row = self._column = 0
         return self._observation(), {}
 
     def step(self, action: int) -> Outcome:
+        """Sink by one row. The episode ends at the bottom."""
         right = action == self._right[self._row, self._column]
         self._row, self._column = self._row + 1, max(0, self._column + (1 if right else -1))
         reward = (self._column == self.size) - 0.01 / self.size * right

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dubito import gp
-from dubito.core.errors import UnavailableError, check_count
+from dubito.core.errors import UnavailableError, require_count
 from dubito.core.posterior import Posterior
 from dubito.decisions.environments import Spaces
 
@@ -29,7 +29,7 @@ class Experience:
     """
 
     def __init__(self, spaces: Spaces, fit: Fit | None, every: int, first: int, seed: int) -> None:
-        check_count("update_every", 0 if every is None else every)
+        require_count("update_every", every)
         self.posterior: Posterior | None = None
         self._spaces, self._fit, self._seed = spaces, fit or self._gaussian_process, seed
         self._every, self._first, self._next_fit, self._known = every, first, first, 0

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dubito import gp
-from dubito.core.errors import UnavailableError, check_choice, check_count
+from dubito.core.errors import UnavailableError, check_choice, check_count, require_count
 from dubito.core.inputs import as_tensor, check_finite
 from dubito.core.posterior import Posterior
 from dubito.core.randomness import derive, stream
@@ -38,11 +38,13 @@ class Optimizer:
 
     Args:
         bounds: (lower, upper) for each input.
+        goal: "max" or "min".
         acquisition: As for `rank`.
         initial: How many points spread evenly over the box before any model is fitted; by default
             two more than twice the inputs.
         fit: From inputs scaled to the unit cube and their values, to any `Posterior`. By default a
             Gaussian process.
+        seed: For the first points and the search.
     """
 
     def __init__(
@@ -78,6 +80,7 @@ class Optimizer:
 
     @property
     def y(self) -> np.ndarray:
+        """Their measured values, (rows,)."""
         return self._y.numpy().copy()
 
     def tell(self, x: Any, y: Any) -> None:
@@ -93,7 +96,7 @@ class Optimizer:
 
     def ask(self, count: int = 1, pending: Any = None) -> np.ndarray:
         """The points (count, inputs) to measure next, away from any that are still `pending`."""
-        check_count("count", 0 if count is None else count)
+        require_count("count", count)
         busy = self._unit(self._x[:0] if pending is None else self._points(pending))
         if len(self._y) < self._initial or self._y.min() == self._y.max():
             first = max(self._spread, len(self._y))

@@ -13,6 +13,7 @@ from dubito.core.data import input_batches
 from dubito.core.inputs import Inputs, check_columns, count_rows, take_rows
 from dubito.core.posterior import Posterior
 from dubito.core.predictive import BLOCK_VALUES, Predictive
+from dubito.decisions.acquisition import row_width
 
 _PART_ROWS = 2**16
 
@@ -68,8 +69,7 @@ class _InputPool(Pool):
                     take_rows(batch, slice(first, first + size)), self.draws
                 )
                 first += size
-                values = part.blocks[0].summary.center[0].numel()
-                size = max(1, min(_PART_ROWS, BLOCK_VALUES // values))
+                size = max(1, min(_PART_ROWS, BLOCK_VALUES // row_width(part)))
                 yield part
 
     def predict(self, rows: np.ndarray) -> Predictive:

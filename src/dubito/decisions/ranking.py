@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dubito.core.errors import check_count
+from dubito.core.errors import check_count, require_count
 from dubito.core.predictive import Predictive
-from dubito.decisions.acquisition import Acquisition, Goal, Learning, Seeking
+from dubito.decisions.acquisition import Acquisition, Goal, Learning, Seeking, row_width
 from dubito.decisions.batches import Shortlist
 from dubito.decisions.pools import Pool, as_pool
 
@@ -21,7 +21,8 @@ _SHORTLIST = 1024
 @final
 @dataclass(frozen=True, eq=False)
 class Ranking:
-    """The chosen candidates, the first choice first."""
+    """The chosen candidates, the first choice first: their `rows`, their `scores`, and the name of
+    the `acquisition` that gave those."""
 
     rows: np.ndarray
     scores: np.ndarray  # each given the choices before it; under goal="min", of the negated target
@@ -31,7 +32,8 @@ class Ranking:
 def suggest(
     posterior: Any, candidates: Any, count: int = 1, goal: Goal = "max", **options: Any
 ) -> np.ndarray:
-    """The row numbers of the `count` candidates to measure next. `rank` has the options.
+    """The row numbers of the `count` candidates to measure next. `goal` is "max", "min" or
+    "learn", and `rank` has the other options.
 
     >>> import dubito
     >>> posterior = dubito.gp.fit([0.0, 1.0, 2.0, 3.0], [0.0, 1.0, 1.5, 1.7])
@@ -60,6 +62,7 @@ def rank(
     Args:
         posterior: Any `Posterior`, or a fitted estimator with `predict_distribution`.
         candidates: Inputs as its `predict` takes them.
+        count: How many to choose.
         goal: To find the highest ("max") or lowest ("min") values, or to "learn" the most.
         acquisition: To find values: "confidence_bound" (the default), "expected_improvement" (the
             default if `best` is given) or "thompson". To learn: "bald" (the default) or "variance".
@@ -71,7 +74,7 @@ def rank(
         draws: For the posterior's `predict`.
         seed: For the function draws.
     """
-    check_count("count", 0 if count is None else count)
+    require_count("count", count)
     check_count("draws", draws)
     search = Acquisition.of(goal, acquisition, best, exploration, _number(posterior, target), seed)
     pool = as_pool(posterior, candidates, draws)
@@ -104,7 +107,7 @@ def _survey(pool: Pool, search: Acquisition) -> tuple[Tensor, Tensor, float, int
 
     def summary(part: Predictive) -> tuple[Tensor, int]:
         own = [search.information(part)] * 2 if search.goal == "learn" else search.moments(part)
-        return torch.stack(list(own)).double().cpu(), part.blocks[0].summary.center[0].numel()
+        return torch.stack(list(own)).double().cpu(), row_width(part)
 
     if not (parts := list(map(summary, pool.parts()))):
         raise ValueError("There are no candidates. Give at least one row.")

@@ -5,10 +5,13 @@ which is up to twice as fast as PyTorch's MKL on processors that are not Intel's
 """
 
 from collections.abc import Callable
+from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
-from scipy.linalg import lapack
+from scipy.linalg import blas, lapack
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from dubito.gp.kernels import Kernel
@@ -20,6 +23,16 @@ _LEAST_PIVOT = 1e-13  # of its row's variance: anything less is rounding error
 
 class SingularError(ValueError):
     """A covariance matrix that no reasonable jitter makes positive definite."""
+
+
+@cache
+def _openblas() -> ThreadpoolController:
+    return ThreadpoolController().select(internal_api="openblas")
+
+
+def one_scipy_thread() -> Any:
+    """Idle threads spin, so OpenBLAS's and PyTorch's taking turns slow small jobs many times."""
+    return _openblas().limit(limits=1)
 
 
 def _by_scipy(matrix: Tensor) -> bool:
@@ -53,6 +66,15 @@ def lower_triangle(kernel: Kernel, x: Tensor) -> Tensor:
     for span in row_spans(len(x), len(x), x):
         matrix[span, : span.stop] = kernel.matrix(x[span], x[: span.stop])
         matrix[span, span].tril_()
+    return matrix
+
+
+def less_gram(matrix: Tensor, features: Tensor) -> Tensor:
+    """The lower triangle of matrix - features featuresᵀ, in place of that of `matrix`."""
+    if not _by_scipy(matrix):
+        return matrix.addmm_(features, features.T, alpha=-1).tril_()
+    columns = features.contiguous().numpy().T
+    blas.dsyrk(-1.0, columns, 1.0, matrix.numpy().T, trans=1, lower=0, overwrite_c=1)
     return matrix
 
 

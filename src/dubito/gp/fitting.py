@@ -2,25 +2,28 @@
 
 import dataclasses
 import math
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import torch
 
+from dubito.core.checks import checked_device
 from dubito.core.data import TensorData, as_data
+from dubito.core.errors import check_kind, check_seed
 from dubito.core.inputs import column_names, map_inputs, row_tensors
 from dubito.core.likelihood import Likelihood
-from dubito.core.randomness import borrowed_global_state, derive
-from dubito.fitting import check_kind, checked_device
+from dubito.core.randomness import fitting_state
+from dubito.gp.dates import in_days
 from dubito.gp.deep.kernel import NetworkSolver
 from dubito.gp.kernels import Kernel, Matern
-from dubito.gp.kernels.kernel import as_points
-from dubito.gp.posterior import GaussianProcess, Solver, as_targets, row_variances
-from dubito.gp.problem import Problem, settle
+from dubito.gp.kernels.sample import as_points
+from dubito.gp.posterior import Solver
+from dubito.gp.problem import Problem
 from dubito.gp.solvers.exact import Exact
 from dubito.gp.solvers.full_scale import FullScale
 from dubito.gp.solvers.sites import ExpectationPropagation
 from dubito.gp.solvers.variational import Variational
+from dubito.gp.targets import as_targets, row_variances, settle
 from dubito.likelihoods import Bernoulli, Gaussian
 
 EXACT_ROWS = 20_000
@@ -45,7 +48,7 @@ def fit(
     It gives a `GaussianProcess`, or for `BayesianDeepKernel` a mixture of them.
 
     Args:
-        x: Inputs (rows,) or (rows, ...), on any scale.
+        x: Inputs (rows,) or (rows, ...), on any scale. Dates count as days since 1970.
         y: Targets (rows,) or (rows, targets), on any scale.
         kernel: From `dubito.gp.kernels`; by default Matérn 5/2 with a length scale for each input.
         likelihood: From `dubito.likelihoods`; by default `Gaussian()`, or `Bernoulli()` for
@@ -58,11 +61,10 @@ def fit(
         device: Where to compute; by default where x is.
         progress: Whether to show a bar; by default only on a terminal or in a notebook.
     """
-    if not isinstance(seed, Integral):
-        raise TypeError(f"seed must be a whole number, got {seed!r}.")
+    check_seed(seed)
     if mean is not None and not (isinstance(mean, Real) and math.isfinite(mean)):
         raise ValueError(f"mean must be a finite number, got {mean!r}.")
-    data, columns = as_data((x, y)), column_names(x)
+    data, columns = as_data((in_days(x), y)), column_names(x)
     assert isinstance(data, TensorData)
     x, y = data.whole.x, data.targets
     if likelihood is None:
@@ -74,11 +76,7 @@ def fit(
         check_kind("method", method, Solver, "gp.Exact()")
     place = checked_device(device) or next(row_tensors(x)).device
 
-    with (
-        torch.inference_mode(False),
-        torch.no_grad(),
-        borrowed_global_state(derive(seed, "global"), place),
-    ):
+    with fitting_state(seed, place):
         if isinstance(method, NetworkSolver):
             x = map_inputs(lambda tensor: tensor.to(place, copy=True), x)
         elif isinstance(x, torch.Tensor) and x.numel():
@@ -103,13 +101,11 @@ def fit(
             outputs=outputs,
             noise=noise,
             row_noise=row_noise,
+            columns=columns,
             seed=int(seed),
             progress=progress,
         )
-        posterior = (method or default_solver(problem)).fit(problem)
-    if isinstance(posterior, GaussianProcess):
-        return dataclasses.replace(posterior, columns=columns)
-    return posterior
+        return (method or default_solver(problem)).fit(problem)
 
 
 def default_solver(problem: Problem) -> Solver:

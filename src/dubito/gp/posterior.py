@@ -11,17 +11,19 @@ import torch
 from torch import Tensor
 
 from dubito.core.data import TensorData, as_data, input_batches
-from dubito.core.errors import UnavailableError, check_count
+from dubito.core.errors import UnavailableError, check_count, require_count
 from dubito.core.forecast import DerivedForecast, Forecast, MixedForecast
 from dubito.core.gaussian_forecast import GaussianOutputs
-from dubito.core.inputs import Inputs, as_tensor, check_columns, count_rows, map_inputs, take_rows
+from dubito.core.inputs import Inputs, check_columns, count_rows, map_inputs, take_rows
 from dubito.core.likelihood import Likelihood, Probe
 from dubito.core.posterior import Evidence, Posterior
 from dubito.core.predictive import Predictive, forecast_blocks
 from dubito.core.storage import saved
+from dubito.gp.dates import in_days
 from dubito.gp.kernels import Kernel
-from dubito.gp.kernels.kernel import as_points
+from dubito.gp.kernels.sample import as_points
 from dubito.gp.problem import Problem
+from dubito.gp.targets import as_targets, row_variances
 from dubito.likelihoods import Gaussian
 
 Paths = Callable[[Inputs], Tensor]  # some rows to (draws, rows, outputs), the same functions always
@@ -73,7 +75,11 @@ class _DrawnWhole(DerivedForecast):
 @final
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class GaussianProcess(Posterior):
-    """The result of `dubito.gp.fit`. It computes in double precision, whatever it is given."""
+    """The result of `dubito.gp.fit`. It computes in double precision, whatever it is given.
+
+    Its fields are set by the solver. `columns` holds the names of the data frame that it was fitted
+    on, if any, and a frame with other columns is refused.
+    """
 
     latent: Latent
     likelihood: Likelihood
@@ -92,6 +98,7 @@ class GaussianProcess(Posterior):
             noise=problem.noise,
             input_shape=None if raw else tuple(problem.x.shape[1:]),
             seed=problem.seed,
+            columns=problem.columns,
         )
 
     @property
@@ -113,6 +120,7 @@ class GaussianProcess(Posterior):
         return self.likelihood.distribution(outputs, self._noise).scale[0, 0]
 
     def log_evidence(self) -> Evidence:
+        """The log marginal likelihood in nats. Its `kind` says how the solver estimated it."""
         if self.latent.evidence is None:
             return super().log_evidence()
         return self.latent.evidence
@@ -131,7 +139,7 @@ class GaussianProcess(Posterior):
         """n functions from the posterior, to call and differentiate at any inputs. They give what
         `predict(x).sample_functions(n, seed)` does for numbers, (n, rows, ...), at no cost for
         variances."""
-        check_count("n", n)
+        require_count("n", n)
         with torch.no_grad():
             paths = self.latent.paths(n, self.seed if seed is None else seed)
 
@@ -145,9 +153,11 @@ class GaussianProcess(Posterior):
 
     def update(self, data: Any, noise_std: Any = None) -> "GaussianProcess":  # type: ignore[override]
         """The posterior after more rows, with the same hyperparameters and prior mean."""
-        rows = as_data(data)
-        if isinstance(data, tuple | list):
+        if isinstance(data, tuple | list) and len(data) == 2:
             check_columns(data[0], self.columns)
+            pair = [in_days(data[0]), data[1]]
+            data = pair if isinstance(data, list) else tuple(pair)
+        rows = as_data(data)
         batches = [rows.whole] if isinstance(rows, TensorData) else list(rows.batches(1024))
         xs = [self._checked(batch.x) for batch in batches]
         x = xs[0] if len(xs) == 1 else _joined(xs)
@@ -191,7 +201,7 @@ class GaussianProcess(Posterior):
     def blocks(self, x: Any) -> Iterator[Inputs]:
         check_columns(x, self.columns)
         size = self.latent.block_rows * (1 if self.noise.is_cpu else 8)
-        for batch in input_batches(x):
+        for batch in input_batches(in_days(x)):
             for first in range(0, count_rows(batch), size):
                 yield self._checked(take_rows(batch, slice(first, first + size)))
 
@@ -224,7 +234,8 @@ class Solver(ABC):
     optimize: bool = True
 
     @abstractmethod
-    def fit(self, problem: Problem) -> Posterior: ...
+    def fit(self, problem: Problem) -> Posterior:
+        """Tune and condition. Users call `dubito.gp.fit`, which builds the problem."""
 
     def require_gaussian(self, problem: Problem) -> None:
         if not isinstance(problem.likelihood, Gaussian):
@@ -232,33 +243,6 @@ class Solver(ABC):
                 f"gp.{type(self).__name__} needs Gaussian noise, but the likelihood is "
                 f"{type(problem.likelihood).__name__}. Use method=gp.Variational()."
             )
-
-
-def as_targets(y: Tensor, likelihood: Likelihood, device: torch.device) -> Tensor:
-    if y.ndim > 2 or not y.numel():
-        raise ValueError(
-            f"The targets have shape {tuple(y.shape)}. Give (rows,) or (rows, targets)."
-        )
-    if likelihood.labels and (y < 0).any():
-        raise ValueError(
-            f"Found the label {y.min().item():g}, but labels are whole numbers from 0. "
-            "Renumber them, and leave out rows that have none."
-        )
-    return y.to(device, torch.float64, copy=True)
-
-
-def row_variances(noise_std: Any, y: Tensor, likelihood: Likelihood) -> Tensor | None:
-    if noise_std is None:
-        return None
-    std = as_tensor(noise_std, "noise_std").to(y)
-    if not isinstance(likelihood, Gaussian):
-        raise ValueError(f"noise_std is for Gaussian noise, not {type(likelihood).__name__}.")
-    if std.shape not in ((), (len(y),), (len(y), 1)) or not ((std > 0) & std.isfinite()).all():
-        raise ValueError(
-            f"noise_std needs a finite number above zero for each of the {len(y)} rows, got shape "
-            f"{tuple(std.shape)} with a least value of {std.min().item():g}."
-        )
-    return std.flatten().square().expand(len(y))
 
 
 def _joined(parts: list[Inputs]) -> Inputs:

@@ -5,7 +5,7 @@ import torch
 from dubito import gp, likelihoods, metrics
 from dubito.gp.deep.layers import DeepLatent, HiddenLayer
 from dubito.gp.kernels import SquaredExponential
-from dubito.gp.kernels.kernel import Sample
+from dubito.gp.kernels.sample import Sample
 from dubito.gp.solvers.bases import InducingBasis
 from tests.gp.reference import assert_matches, dense, given, waves
 

@@ -6,11 +6,12 @@ import torch
 
 from dubito import gp, likelihoods
 from dubito.gp import fitting, kernels
-from dubito.gp.problem import Problem, settle
+from dubito.gp.problem import Problem
 from dubito.gp.solvers import collapsed, operators
 from dubito.gp.solvers.bases import FourierBasis, InducingBasis
 from dubito.gp.solvers.evidence import log_evidence
 from dubito.gp.solvers.iterative import evidence_gradient
+from dubito.gp.targets import settle
 from tests.gp.reference import (
     KERNEL,
     NOISE,

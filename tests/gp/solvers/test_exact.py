@@ -5,7 +5,7 @@ import torch
 
 from dubito import gp, likelihoods
 from dubito.gp import factors, infinite, kernels
-from dubito.gp.kernels.kernel import Sample
+from dubito.gp.kernels.sample import Sample
 from dubito.gp.solvers import evidence
 from tests.gp.reference import (
     KERNEL,

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dubito.core.data import Batch, TensorData
 from dubito.core.distributions import Distribution
-from dubito.core.errors import UnavailableError, check_count
+from dubito.core.errors import UnavailableError, check_count, check_kind
 from dubito.core.forecast import MixedForecast, choose_draws
 from dubito.core.likelihood import Likelihood
 from dubito.core.method import Method
@@ -21,13 +21,12 @@ from dubito.core.posterior import DrawsPosterior, Evidence, Posterior
 from dubito.core.predictive import Predictive, forecast_blocks
 from dubito.core.prior import Prior
 from dubito.core.storage import saved
-from dubito.fitting import check_kind
 from dubito.gp.deep.features import DeepKernelLatent, FeatureMap
 from dubito.gp.deep.kernel import NetworkSolver
 from dubito.gp.factors import SingularError
 from dubito.gp.posterior import GaussianProcess
 from dubito.gp.problem import PRIOR_STD, Problem
-from dubito.gp.solvers.evidence import log_evidence
+from dubito.gp.solvers.evidence import evidence_of
 from dubito.gp.solvers.exact import Exact
 from dubito.methods import MAP, Microcanonical
 from dubito.methods.sampling.posterior import ChainsPosterior
@@ -75,10 +74,8 @@ class _MarginalModel(Model):
             with torch.enable_grad():
                 weights, rest = self.split(vector.requires_grad_())
                 x = self.features.at(weights, pick(statistics, chain))(self.problem.x, training)
-                own, noise = self.problem.split(rest.double())
-                rows = self.problem.replace(noise=noise)
                 try:
-                    value = log_evidence(rows.kernel, own, x, rows.residuals, rows.noise_variances)
+                    value = evidence_of(self.problem, rest.double(), x)
                 except SingularError:  # NaN has the sampler undo the step
                     continue
                 value.backward()
@@ -130,6 +127,8 @@ class BayesianDeepKernel(NetworkSolver):
     for Gaussian noise and up to 2,000 rows, since every gradient costs n³.
 
     Args:
+        network: Any module whose output is the features.
+        guard: As for `DeepKernel`.
         sampler: From `dubito.methods`. At most 32 of its draws, evenly spaced, serve predictions.
         prior: Over the weights, from `dubito.priors`.
     """
@@ -179,8 +178,7 @@ class BayesianDeepKernel(NetworkSolver):
             watched.append(torch.cat([means.flatten(), rows.noise, fit]))
             if k in kept:
                 members.append(GaussianProcess.of(rows, DeepKernelLatent(own, exact), raw=True))
-        if isinstance(
-            chains, ChainsPosterior
-        ):  # chains can agree on predictions, never on features
+        # Chains can agree on predictions, but never on features.
+        if isinstance(chains, ChainsPosterior):
             chains = dataclasses.replace(chains, watched=torch.stack(watched))
         return SampledGaussianProcess(members, chains)

@@ -18,7 +18,7 @@ from dubito.core.network import Network, Statistics
 from dubito.core.posterior import Evidence
 from dubito.core.storage import saved
 from dubito.gp.kernels import Kernel, Matern
-from dubito.gp.kernels.kernel import Sample
+from dubito.gp.kernels.sample import Sample
 from dubito.gp.paths import normal
 from dubito.gp.posterior import Latent, Paths
 from dubito.gp.problem import Problem

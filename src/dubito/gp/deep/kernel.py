@@ -14,18 +14,12 @@ from dubito.core.model import Model, Start
 from dubito.core.randomness import stream
 from dubito.core.training import Adam, default_batch_size
 from dubito.gp.deep.features import DeepKernelLatent, FeatureMap
-from dubito.gp.posterior import GaussianProcess, Latent, Solver
+from dubito.gp.posterior import GaussianProcess, Solver
 from dubito.gp.problem import Problem
-from dubito.gp.solvers.evidence import log_evidence
+from dubito.gp.solvers.evidence import evidence_of
 from dubito.gp.solvers.exact import Exact, check_memory
-from dubito.gp.solvers.variational import (
-    Keeper,
-    Stochastic,
-    Trainer,
-    Variational,
-    Warp,
-    held_out_score,
-)
+from dubito.gp.solvers.trainer import Keeper, Stochastic, Trainer, Warp, held_out_score
+from dubito.gp.solvers.variational import Variational
 from dubito.likelihoods import Gaussian
 from dubito.methods.map import MAP
 from dubito.priors import Normal
@@ -72,6 +66,9 @@ class DeepKernel(NetworkSolver, Stochastic):
     is on batches, and keeps the state that best predicts a held-out share of the rows.
 
     Args:
+        network: Any module whose output is the features. A private copy of it is trained.
+        guard: The length scale of a fixed kernel on the inputs, which keeps far-off inputs
+            uncorrelated, in units of their spread. None leaves it out.
         solver: `Exact()` or `Variational(...)`; by default exact for Gaussian noise and up to
             8,000 rows.
         held_out: That share, of at most 1,000 rows. The posterior is conditioned on them too.
@@ -110,22 +107,22 @@ class DeepKernel(NetworkSolver, Stochastic):
         warp = Warp(apply, features.weights.double(), rates, [*features.statistics.values()])
         size = min(256, 2 * default_batch_size(start))
         steps = max(300, min(3000, 10 * train.rows // size))
-        latent: Latent
         if isinstance(solver, Exact):
             theta = warp.theta
             if self.optimize:
                 train, theta = self._train_exact(train, held_out, warp, size, steps)
-            features = features.at(theta)
-            problem = problem.replace(x=features(problem.x), kernel=train.kernel, noise=train.noise)
-            latent = solver.condition(problem)
         else:
-            settings = solver.mean_points, solver.move, solver.learning_rate
+            settings = solver.mean_points, solver.moves, solver.learning_rate
             trainer = Trainer(self, train, first, solver.points(first), warp, *settings)
             trained = trainer.train(size, steps, held_out) if self.optimize else trainer.result()
             train, prior, weights, theta = trained
-            features = features.at(theta)
-            problem = problem.replace(x=features(problem.x), kernel=train.kernel, noise=train.noise)
-            latent = prior.given(problem, weights)
+        features = features.at(theta)
+        problem = problem.replace(x=features(problem.x), kernel=train.kernel, noise=train.noise)
+        latent = (
+            solver.condition(problem)
+            if isinstance(solver, Exact)
+            else prior.given(problem, weights)
+        )
         return GaussianProcess.of(problem, DeepKernelLatent(features, latent), raw=True)
 
     def _train_exact(
@@ -139,11 +136,7 @@ class DeepKernel(NetworkSolver, Stochastic):
             theta = adam.theta.detach().requires_grad_()
             with torch.enable_grad():
                 vector, weights = theta.split(sizes)
-                own, noise = train.split(vector)
-                x, variances = warp.apply(weights, rows.x, True)[0], rows.replace(noise=noise)
-                value = log_evidence(
-                    train.kernel, own, x, rows.residuals, variances.noise_variances
-                )
+                value = evidence_of(rows, vector, warp.apply(weights, rows.x, True)[0])
                 (value + train.log_prior(vector)).backward()
             assert theta.grad is not None
             adam.climb(theta.grad, step)

@@ -10,13 +10,13 @@ from typing import final
 import torch
 from torch import Tensor
 
-from dubito.core.errors import check_count
+from dubito.core.errors import check_count, require_count
 from dubito.core.gaussian_forecast import standard_nodes
 from dubito.core.posterior import Evidence
 from dubito.core.randomness import derive, normal_like, stream
 from dubito.core.storage import saved
 from dubito.gp.kernels import Kernel, SquaredExponential
-from dubito.gp.kernels.kernel import Sample
+from dubito.gp.kernels.sample import Sample
 from dubito.gp.paths import normal
 from dubito.gp.posterior import GaussianProcess, Latent, Paths
 from dubito.gp.problem import Problem
@@ -28,7 +28,8 @@ from dubito.gp.solvers.bases import (
     with_noise_for,
 )
 from dubito.gp.solvers.sparse import SparseLatent
-from dubito.gp.solvers.variational import FIRST_ROWS, RATE, Stochastic, Trainer, Warp, warm_started
+from dubito.gp.solvers.trainer import RATE, Stochastic, Trainer, Warp
+from dubito.gp.solvers.variational import FIRST_ROWS, warm_started
 
 _MOST_WIDTH = 30
 _HIDDEN_VARIANCE = 0.25  # at the start, against inputs of variance one
@@ -166,9 +167,9 @@ class DeepGP(Stochastic):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_count("layers", self.layers, least=2)
+        require_count("layers", self.layers, least=2)
         check_count("width", self.width)
-        check_count("inducing", self.inducing)
+        require_count("inducing", self.inducing)
         check_inducing(self.inducing)
 
     def fit(self, problem: Problem) -> GaussianProcess:
@@ -182,7 +183,7 @@ class DeepGP(Stochastic):
         first = warm_started(first, self.optimize)
         points = inducing_points(first, self.inducing)
         if self.optimize:
-            first = with_noise_for(InducingBasis(first.kernel, points), first)
+            first = with_noise_for(points, first)
         standard = standard.replace(kernel=first.kernel, noise=first.noise, center=first.center)
 
         free = [part for layer in hidden for part in layer.free()]

@@ -11,7 +11,8 @@ from torch import Tensor
 from dubito.core.storage import saved
 from dubito.gp.infinite.layers import Flatten
 from dubito.gp.infinite.signal import Layer, Own, Signal, checked_layers, propagate
-from dubito.gp.kernels.kernel import Kernel, Sample, Value
+from dubito.gp.kernels.kernel import Kernel, Value
+from dubito.gp.kernels.sample import Sample
 
 _TILE_VALUES = 2**16
 _MOST_VALUES = 10**11  # in all the pairs of one matrix: about an hour of a core

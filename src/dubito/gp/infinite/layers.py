@@ -4,7 +4,6 @@ Weights are standard normal, and multiplied by √(weight_variance / fan-in); bi
 √bias_variance. The tangent kernel is with respect to the standard ones (Jacot et al. 2018).
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import final
@@ -12,7 +11,7 @@ from typing import final
 import torch
 from torch import Tensor
 
-from dubito.core.errors import check_count, check_positive
+from dubito.core.errors import check_nonnegative, check_positive, require_count
 from dubito.core.storage import saved
 from dubito.gp.infinite.signal import Layer, Signal, checked_layers, propagate
 
@@ -24,8 +23,7 @@ class Affine(Layer):
 
     def __post_init__(self) -> None:
         check_positive("weight_variance", self.weight_variance)
-        if not 0 <= self.bias_variance < math.inf:
-            raise ValueError(f"bias_variance must be zero or more, got {self.bias_variance!r}.")
+        check_nonnegative("bias_variance", self.bias_variance)
 
     def propagate(self, signal: Signal) -> Signal:
         nngp = (signal.nngp * self.weight_variance).add_(self.bias_variance)
@@ -37,22 +35,24 @@ class Affine(Layer):
 @final
 @dataclass(frozen=True)
 class Dense(Affine):
-    """Across the channels, at each position alone."""
+    """Across the channels, at each position alone. A weight has the variance `weight_variance` over
+    the fan-in, and a bias has `bias_variance`."""
 
 
 @saved
 @final
 @dataclass(frozen=True)
 class Conv(Affine):
-    """Over every axis of positions, with `size // 2` zeros of padding (Novak et al. 2019)."""
+    """Over every axis of positions, with `size // 2` zeros of padding (Novak et al. 2019), at every
+    `stride`-th place. `weight_variance` and `bias_variance` are as for `Dense`."""
 
     size: int = 3
     stride: int = 1
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_count("size", self.size)
-        check_count("stride", self.stride)
+        require_count("size", self.size)
+        require_count("stride", self.stride)
         self.require(self.size % 2, f"takes an odd size, got {self.size}")
 
     def propagate(self, signal: Signal) -> Signal:
@@ -79,13 +79,13 @@ class Conv(Affine):
 @final
 @dataclass(frozen=True)
 class AveragePool(Layer):
-    """Over windows that do not overlap. Positions left over at the end are dropped."""
+    """Over windows of `size` that do not overlap. Positions left over at the end are dropped."""
 
     mixes_positions = True
     size: int = 2
 
     def __post_init__(self) -> None:
-        check_count("size", self.size)
+        require_count("size", self.size)
 
     def propagate(self, signal: Signal) -> Signal:
         enough = min(signal.positions, default=0) >= self.size
@@ -104,6 +104,8 @@ class AveragePool(Layer):
 @final
 @dataclass(frozen=True)
 class GlobalAveragePool(Layer):
+    """The mean over all positions."""
+
     mixes_positions = True
 
     def propagate(self, signal: Signal) -> Signal:

@@ -6,12 +6,13 @@ from typing import Any, Literal, Self, final
 import torch
 from torch import Tensor, nn
 
-from dubito.core.errors import check_choice, check_count, check_positive
+from dubito.core.errors import check_choice, check_positive, require_count
 from dubito.core.initialization import redraw
 from dubito.core.network import Network
 from dubito.core.randomness import normal_like, stream
 from dubito.core.storage import saved
-from dubito.gp.kernels.kernel import Kernel, Sample, Value
+from dubito.gp.kernels.kernel import Kernel, Value
+from dubito.gp.kernels.sample import Sample
 
 _MOST_GRADIENT_VALUES = 2**28
 
@@ -20,7 +21,8 @@ _MOST_GRADIENT_VALUES = 2**28
 @final
 @dataclass(frozen=True, eq=False)
 class MonteCarlo(Kernel):
-    """The mean product of two inputs' outputs ("nngp"), or of their gradients ("ntk").
+    """`variance` times the mean product of two inputs' outputs (`kind="nngp"`), or of their
+    gradients (`kind="ntk"`).
 
     Weights that require a gradient are drawn from normals with the size that they have now, or
     with `std`. Every call makes the same draws, so this is a kernel for any number of them. That
@@ -42,7 +44,7 @@ class MonteCarlo(Kernel):
         if not isinstance(self.module, nn.Module | Network):
             raise TypeError(f"Expected a torch.nn.Module, got {type(self.module).__name__}.")
         check_choice("kind", self.kind, ("nngp", "ntk"))
-        check_count("draws", self.draws)
+        require_count("draws", self.draws)
         check_positive("std", self.std)
 
     def started(self, sample: Sample) -> Self:

@@ -4,7 +4,8 @@ from dubito.gp.kernels.borrowed import GPyTorch
 from dubito.gp.kernels.kernel import Constant, Kernel
 from dubito.gp.kernels.linear import Linear
 from dubito.gp.kernels.periodic import Periodic, SpectralMixture
-from dubito.gp.kernels.radial import Matern, RationalQuadratic, SquaredExponential
+from dubito.gp.kernels.radial import Matern, Radial, RationalQuadratic, SquaredExponential
+from dubito.gp.kernels.sample import Sample
 
 __all__ = [
     "Constant",
@@ -13,7 +14,9 @@ __all__ = [
     "Linear",
     "Matern",
     "Periodic",
+    "Radial",
     "RationalQuadratic",
+    "Sample",
     "SpectralMixture",
     "SquaredExponential",
 ]

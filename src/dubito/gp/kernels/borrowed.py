@@ -1,14 +1,15 @@
 """GPyTorch's kernels, for the many that are not here."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self, final
 
 from torch import Tensor, nn
 
 from dubito.core.network import Network
 from dubito.core.storage import saved
-from dubito.gp.kernels.kernel import Kernel, Sample, Value
+from dubito.gp.kernels.kernel import Kernel, Value
+from dubito.gp.kernels.sample import Sample
 
 
 @saved
@@ -19,15 +20,16 @@ class GPyTorch(Kernel):
 
     A private copy's parameters are tuned. It only ever gives dense matrices, so GPyTorch's
     settings for its solvers play no part. A saved posterior needs the module again:
-    `dubito.load(path, module)`.
+    `dubito.load(path, module)`. The fit sets `weights`, the tuned parameters end to end, and the
+    `center` and `spread` that standardise the inputs.
     """
 
     hyperparameters = ("variance",)
     module: Any
     variance: Value = None
-    weights: Value = None
-    center: Value = None
-    spread: Value = None
+    weights: Value = field(default=None, repr=False)
+    center: Value = field(default=None, repr=False)
+    spread: Value = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()

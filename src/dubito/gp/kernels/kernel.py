@@ -10,61 +10,19 @@ from functools import cached_property
 from numbers import Real
 from typing import Any, ClassVar, Self, final
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from dubito.core.errors import UnavailableError
 from dubito.core.inputs import as_tensor, check_finite
 from dubito.core.storage import saved
+from dubito.gp.kernels.sample import Sample, as_points
 
 Value = Any  # a number, a sequence or None as the user gives it; a tensor once started
 Spectrum = Any  # the random numbers behind a kernel's features: tensors, in nested tuples
 
-
-def as_points(x: Any, device: torch.device | None = None) -> Tensor:
-    """Inputs in double precision, with at least one axis after the rows."""
-    points = x if isinstance(x, Tensor) else as_tensor(x, "inputs")
-    if points.ndim == 0:
-        raise ValueError("The inputs need an axis of rows, got a single number. Give [x].")
-    points = points.to(device or points.device, torch.float64)
-    return points[:, None] if points.ndim == 1 else points
-
-
-@dataclass(frozen=True, eq=False)
-class Sample:
-    """What a kernel is shown of the data, to choose the values that the user left out."""
-
-    x: Tensor
-    y: Tensor | None = None  # (rows,), centred
-    variance: float = 1.0
-    stretch: float = 1.0  # a factor for length scales
-
-    @cached_property
-    def spread(self) -> Tensor:
-        """Each column's standard deviation, or its size where it is constant. It is at most twice
-        the range of the middle 80% of its distinct values, so a wild one cannot hide the rest."""
-        columns = self.x.flatten(1)
-        spread, size = columns.std(0, correction=0), columns.abs().amax(0)
-        ordered = columns.T.contiguous().sort().values
-        ranks = (ordered.diff(prepend=ordered[:, :1]) > 0).cumsum(1)
-        cut = ranks[:, -1:] // 10
-        ends = ordered.gather(
-            1, torch.searchsorted(ranks, torch.cat([cut, ranks[:, -1:] - cut], 1))
-        )
-        return spread.minimum(2 * ends.diff()[:, 0]).where(
-            spread > 1e-13 * size, size.clamp_min(1.0)
-        )
-
-    @property
-    def lengthscale(self) -> Tensor:
-        """At which two typical rows are √2 apart. Past 256 columns, all of them share one."""
-        if len(self.spread) > 256:
-            total = self.x.flatten(1).var(0, correction=0).sum()
-            return self.stretch * total.sqrt().where(total > 0, 1.0)
-        return self.stretch * math.sqrt(len(self.spread)) * self.spread
-
-    def replace(self, **changes: Any) -> "Sample":
-        return dataclasses.replace(self, **changes)
+_FOUR_DIGITS: Any = {"float": "{:.4g}".format}
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +31,11 @@ class Kernel(ABC):
 
     A value that is given is where tuning starts, and one left at None starts from the data.
     `fixed` names those that tuning leaves alone.
+
+    A new kernel is a frozen dataclass marked with `dubito.saved`, which names its tuned fields in
+    `hyperparameters` and writes `matrix` in PyTorch. That serves every solver but two: `KISS` also
+    needs `stationary`, and `RandomFeatures` needs `spectrum` and `features`. A subclass of `Radial`
+    has them all from one formula.
     """
 
     hyperparameters: ClassVar[tuple[str, ...]] = ()
@@ -98,16 +61,20 @@ class Kernel(ABC):
         """(rows of x1, rows of x2), for a started kernel and inputs from `as_points`."""
 
     def diagonal(self, x: Tensor) -> Tensor:
+        """(rows,) prior variances."""
         return torch.cat([self.matrix(part, part).diagonal() for part in x.split(128)])
 
     def defaults(self, sample: Sample) -> dict[str, Any]:
-        """A value for each field that may be None."""
-        return {"variance": sample.variance}
+        """A value for each field that may be None. Any other hyperparameter starts at one."""
+        names = {"lengthscale", "variance"}.intersection(self.hyperparameters)
+        return {name: getattr(sample, name) for name in sorted(names)}
 
     def started(self, sample: Sample) -> Self:
         """The kernel with every value settled, as a tensor beside the data."""
         values = {}
-        for name, default in self.defaults(sample).items():
+        for name, default in (
+            dict.fromkeys(self.hyperparameters, 1.0) | self.defaults(sample)
+        ).items():
             given = getattr(self, name)
             values[name] = as_tensor(default if given is None else given, name).to(sample.x)
             shape = torch.as_tensor(default).shape if name != "lengthscale" else sample.spread.shape
@@ -134,7 +101,19 @@ class Kernel(ABC):
 
     @property
     def stationary(self) -> bool:
+        """Whether it depends on x - x' alone."""
         return False
+
+    def __str__(self) -> str:
+        def shown(value: Any) -> str:
+            if not isinstance(value, Tensor):
+                return repr(value)
+            numbers = value.detach().cpu().squeeze().numpy()
+            return np.array2string(numbers, separator=", ", threshold=20, formatter=_FOUR_DIGITS)
+
+        values = ((f.name, getattr(self, f.name)) for f in dataclasses.fields(self) if f.repr)
+        settings = (f"{name}={shown(value)}" for name, value in values if value is not None)
+        return f"{type(self).__name__}({', '.join(settings)})"
 
     def __call__(self, x1: Any, x2: Any = None) -> Tensor:
         """The matrix of covariances. Values left at None are taken from x1."""
@@ -189,6 +168,10 @@ class Kernel(ABC):
         return kernel
 
 
+def _bracketed(kernel: Kernel) -> str:
+    return f"({kernel})" if isinstance(kernel, KernelSum | KernelProduct) else str(kernel)
+
+
 def _parts(kernel: "Kernel | float", kind: type["Composite"]) -> Sequence[Kernel]:
     if isinstance(kernel, Real):
         return (Constant(kernel),)
@@ -197,10 +180,22 @@ def _parts(kernel: "Kernel | float", kind: type["Composite"]) -> Sequence[Kernel
     return kernel.parts if isinstance(kernel, kind) else (kernel,)
 
 
+@dataclass(frozen=True, eq=False)
+class Stationary(Kernel):
+    """A kernel of x - x' whose value at zero is its `variance`, summed over any components."""
+
+    def diagonal(self, x: Tensor) -> Tensor:
+        return self.variance.sum().expand(len(x))  # type: ignore[attr-defined]
+
+    @property
+    def stationary(self) -> bool:
+        return True
+
+
 @saved
 @final
 @dataclass(frozen=True, eq=False)
-class Constant(Kernel):
+class Constant(Stationary):
     """k = variance: an unknown level, or in a product an amplitude."""
 
     hyperparameters = ("variance",)
@@ -208,9 +203,6 @@ class Constant(Kernel):
 
     def matrix(self, x1: Tensor, x2: Tensor) -> Tensor:
         return self.variance * x1.new_ones(len(x1), len(x2))
-
-    def diagonal(self, x: Tensor) -> Tensor:
-        return self.variance.expand(len(x))
 
     def spectrum(self, x: Tensor, count: int, generator: torch.Generator) -> Spectrum:
         return x.new_full((count,), count**-0.5)
@@ -220,10 +212,6 @@ class Constant(Kernel):
 
     def coordinates(self, x: Tensor) -> Tensor:
         return x.new_zeros(len(x), 1)
-
-    @property
-    def stationary(self) -> bool:
-        return True
 
 
 @dataclass(frozen=True, eq=False)
@@ -248,6 +236,9 @@ class Composite(Kernel):
 @final
 @dataclass(frozen=True, eq=False)
 class KernelSum(Composite):
+    def __str__(self) -> str:
+        return " + ".join(map(str, self.parts))
+
     def matrix(self, x1: Tensor, x2: Tensor) -> Tensor:
         first, *others = (part.matrix(x1, x2) for part in self.parts)
         return sum(others, first)
@@ -278,6 +269,9 @@ class KernelSum(Composite):
 @final
 @dataclass(frozen=True, eq=False)
 class KernelProduct(Composite):
+    def __str__(self) -> str:
+        return " * ".join(map(_bracketed, self.parts))
+
     def matrix(self, x1: Tensor, x2: Tensor) -> Tensor:
         first, *others = (part.matrix(x1, x2) for part in self.parts)
         return math.prod(others, start=first)
@@ -309,6 +303,9 @@ class KernelProduct(Composite):
 @dataclass(frozen=True, eq=False)
 class KernelOnColumns(Composite):
     columns: Sequence[int] = ()
+
+    def __str__(self) -> str:
+        return f"{_bracketed(self.parts[0])}.on({', '.join(map(str, self.columns))})"
 
     def _seen(self, x: Tensor) -> Tensor:
         return x.flatten(1)[:, list(self.columns)]

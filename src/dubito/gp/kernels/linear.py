@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from dubito.core.storage import saved
-from dubito.gp.kernels.kernel import Kernel, Sample, Spectrum, Value
+from dubito.gp.kernels.kernel import Kernel, Spectrum, Value
+from dubito.gp.kernels.sample import Sample
 
 
 @saved
@@ -16,7 +17,8 @@ from dubito.gp.kernels.kernel import Kernel, Sample, Spectrum, Value
 class Linear(Kernel):
     """k = variance Σ (x - center)(x' - center) / lengthscale², summed over the inputs.
 
-    The centre is the inputs' mean unless it is given, and is not tuned.
+    `lengthscale` is one number or one for each input. `center` is the inputs' mean unless it is
+    given, and is not tuned.
     """
 
     hyperparameters = ("lengthscale", "variance")

@@ -1,16 +1,20 @@
 """Kernels for data that repeat, started from the strongest waves in the data."""
 
+import itertools
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self, final
 
 import torch
 from torch import Tensor
 
-from dubito.core.errors import check_count
+from dubito.core.errors import require_count
 from dubito.core.storage import saved
-from dubito.gp.kernels.kernel import Kernel, Sample, Spectrum, Value
-from dubito.gp.kernels.radial import bell_profile, bell_spectrum, radial_matrix, scaled, waves
+from dubito.gp.kernels.distances import bell_profile, radial_matrix, scaled
+from dubito.gp.kernels.kernel import Spectrum, Stationary, Value
+from dubito.gp.kernels.sample import Sample
+from dubito.gp.kernels.spectra import bell_spectrum, waves
 
 
 class _Wave(NamedTuple):
@@ -36,13 +40,38 @@ def _spans(sample: Sample) -> list[float]:
     return (math.sqrt(12) * sample.spread).tolist()  # the range, were the column even
 
 
+@dataclass(frozen=True, eq=False)
+class _Cyclic(Stationary):
+    """Its first hyperparameter is a period or a frequency. Over a hundred cycles, 1% of that puts
+    the last cycle wholly out of step. So tuning sees its logarithm times `leverage`, which makes
+    one unit a shift of about two radians across the data."""
+
+    leverage: Value = field(default=1.0, kw_only=True, repr=False)
+
+    def levered(self, frequency: Tensor, sample: Sample) -> Self:
+        cycles = frequency * frequency.new_tensor(_spans(sample))
+        return self.holding(leverage=(math.pi * cycles.sum_to_size(frequency.shape)).clamp_min(1))
+
+    def free(self) -> list[Tensor]:
+        values = super().free()
+        if self.hyperparameters[0] not in self.fixed:
+            values[0] = values[0] * self.leverage
+        return values
+
+    def rebuilt(self, values: Iterator[Tensor]) -> Self:
+        if self.hyperparameters[0] not in self.fixed:
+            values = itertools.chain([next(values) / self.leverage], values)
+        return super().rebuilt(values)
+
+
 @saved
 @final
 @dataclass(frozen=True, eq=False)
-class Periodic(Kernel):
+class Periodic(_Cyclic):
     """k = variance exp(-2 Σ sin²(π (x - x') / period) / lengthscale²), summed over the inputs.
 
-    The length scale is a share of the period, so it has no units.
+    `period` is in the inputs' units, which for dates are days, and starts at the periodogram's
+    peak if it is left out. `lengthscale` is a share of the period, so it has no units.
     """
 
     hyperparameters = ("period", "lengthscale", "variance")
@@ -59,6 +88,10 @@ class Periodic(Kernel):
                 periods[i] = 1 / _strongest_wave(t, rest, periods[i], 1.5).frequency
         return {"period": periods, "lengthscale": [1.0] * len(periods), "variance": sample.variance}
 
+    def started(self, sample: Sample) -> Self:
+        kernel = super().started(sample)
+        return kernel.levered(1 / kernel.period, sample)
+
     def coordinates(self, x: Tensor) -> Tensor:
         """On a circle for each input, where this is a squared exponential (MacKay 1998)."""
         angles = 2 * math.pi * x.flatten(1) / self.period
@@ -68,26 +101,20 @@ class Periodic(Kernel):
         a, b = map(self.coordinates, scaled(x1, x2, x1.new_ones(())))
         return radial_matrix(a, b, x1.new_ones(()), self.variance, bell_profile)
 
-    def diagonal(self, x: Tensor) -> Tensor:
-        return self.variance.expand(len(x))
-
     def spectrum(self, x: Tensor, count: int, generator: torch.Generator) -> Spectrum:
         return bell_spectrum(x, 2 * x[0].numel(), count, generator)
 
     def features(self, x: Tensor, spectrum: Spectrum) -> Tensor:
         return waves(self.coordinates(x), self.variance, spectrum)
 
-    @property
-    def stationary(self) -> bool:
-        return True
-
 
 @saved
 @final
 @dataclass(frozen=True, eq=False)
-class SpectralMixture(Kernel):
+class SpectralMixture(_Cyclic):
     """k = Σ_q variance_q Π_d exp(-τ_d² / 2 coherence_qd²) cos(2π frequency_qd τ_d), τ = x - x'
-    (Wilson and Adams 2013). `frequency` and `coherence` are (components, inputs).
+    (Wilson and Adams 2013). `frequency` and `coherence` are (components, inputs), and `variance`
+    is (components,).
 
     Each component starts at the strongest wave that those before it leave in the targets.
     """
@@ -100,7 +127,7 @@ class SpectralMixture(Kernel):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_count("components", self.components)
+        require_count("components", self.components)
 
     def defaults(self, sample: Sample) -> dict[str, Any]:
         spans = sample.x.new_tensor(_spans(sample)).expand(self.components, -1)
@@ -128,7 +155,7 @@ class SpectralMixture(Kernel):
             frequency=kernel.frequency.expand(shape),
             coherence=kernel.coherence.expand(shape),
             variance=kernel.variance.expand(self.components),
-        )
+        ).levered(kernel.frequency.expand(shape), sample)
 
     def matrix(self, x1: Tensor, x2: Tensor) -> Tensor:
         a, b = scaled(x1, x2, x1.new_ones(()))
@@ -144,9 +171,6 @@ class SpectralMixture(Kernel):
                 part = part * (first @ second.T)
             total = total + part
         return total
-
-    def diagonal(self, x: Tensor) -> Tensor:
-        return self.variance.sum().expand(len(x))
 
     def spectrum(self, x: Tensor, count: int, generator: torch.Generator) -> Spectrum:
         width = x[0].numel()
@@ -168,7 +192,3 @@ class SpectralMixture(Kernel):
 
     def coordinates(self, x: Tensor) -> Tensor:
         return x.flatten(1) / self.coherence.amin(0)
-
-    @property
-    def stationary(self) -> bool:
-        return True

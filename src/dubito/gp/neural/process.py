@@ -9,19 +9,19 @@ from typing import Any, Literal, final
 import torch
 from torch import Tensor
 
+from dubito.core.checks import checked_device
 from dubito.core.data import TensorData, as_data, input_batches
 from dubito.core.distributions import Bell
-from dubito.core.errors import check_choice, check_count, check_positive
+from dubito.core.errors import check_choice, check_count, check_positive, check_seed, require_count
 from dubito.core.forecast import DrawsForecast, Forecast
 from dubito.core.inputs import as_tensor, check_finite
 from dubito.core.posterior import Posterior
 from dubito.core.predictive import Predictive, forecast_blocks
-from dubito.core.randomness import borrowed_global_state, derive, normal_like, stream
+from dubito.core.randomness import fitting_state, normal_like, stream
 from dubito.core.storage import saved
 from dubito.core.training import Adam, training_steps
-from dubito.fitting import checked_device
 from dubito.gp.kernels import Kernel, SquaredExponential
-from dubito.gp.kernels.kernel import Sample
+from dubito.gp.kernels.sample import Sample
 from dubito.gp.neural.network import HEADS, NeuralProcessNetwork
 from dubito.gp.paths import normal
 
@@ -98,6 +98,7 @@ class NeuralProcess:
         kind: "conditional", "latent", or "attentive", which is latent too.
         width: Of the hidden layers, a multiple of 8.
         steps: Batches of tasks to train on.
+        learning_rate: Adam's, at its peak.
     """
 
     kind: Literal["conditional", "latent", "attentive"] = "attentive"
@@ -107,8 +108,8 @@ class NeuralProcess:
 
     def __post_init__(self) -> None:
         check_choice("kind", self.kind, ("conditional", "latent", "attentive"))
-        check_count("width", self.width, least=HEADS)
-        check_count("steps", self.steps)
+        require_count("width", self.width, least=HEADS)
+        require_count("steps", self.steps)
         check_positive("learning_rate", self.learning_rate)
         if self.width % HEADS:
             raise ValueError(f"width must be a multiple of {HEADS}, got {self.width}.")
@@ -123,8 +124,9 @@ class NeuralProcess:
     ) -> NeuralProcessPosterior:
         """`tasks` gives pairs of inputs (tasks, points, ...) and targets (tasks, points, ...), and
         is gone through again if it ends. A random part of each task's points is its context."""
+        check_seed(seed)
         place = checked_device(device) or torch.device("cpu")
-        with torch.inference_mode(False), borrowed_global_state(derive(seed, "global"), place):
+        with fitting_state(seed, place):
             batches = _endless(tasks)
             first = next(batches)
             samples = [Sample(p.reshape(p.shape[:2].numel(), -1).to(place)) for p in first]
@@ -212,10 +214,11 @@ def prior_tasks(
     seed: int = 0,
 ) -> Iterator[Task]:
     """Endless batches of functions from a Gaussian process, at inputs spread evenly over [-2, 2].
-    By default the kernel is a squared exponential of length scale 0.5."""
+    By default the kernel is a squared exponential of length scale 0.5. A batch holds `tasks`
+    functions of so many `inputs`, each seen at `points` places with a noise of `noise_std`."""
     check_positive("noise_std", noise_std)
     for name, count in {"inputs": inputs, "points": points, "tasks": tasks}.items():
-        check_count(name, count)
+        require_count(name, count)
     generator = stream(seed, "prior tasks")
 
     def uniform(*shape: int) -> Tensor:

@@ -13,13 +13,14 @@ from typing import Any, NamedTuple, final
 import torch
 from torch import Tensor
 
-from dubito.core.errors import check_count
+from dubito.core.errors import require_count
 from dubito.core.inputs import check_finite
 from dubito.core.randomness import stream
 from dubito.core.storage import saved
 from dubito.gp.factors import inducing_matrix, pivoted_cholesky, root, solve, whiten
 from dubito.gp.kernels import Kernel
-from dubito.gp.kernels.kernel import Spectrum, as_points
+from dubito.gp.kernels.kernel import Spectrum
+from dubito.gp.kernels.sample import as_points
 from dubito.gp.paths import normal, prior_functions
 from dubito.gp.problem import Problem
 
@@ -86,11 +87,13 @@ class FourierBasis:
 Basis = InducingBasis | FourierBasis
 
 
+def is_points(inducing: Any) -> bool:
+    return hasattr(inducing, "__len__")
+
+
 def check_inducing(inducing: Any) -> None:
-    if inducing is None:
-        return
-    count = len(inducing) if hasattr(inducing, "__len__") else inducing
-    check_count("inducing", count)
+    count = len(inducing) if is_points(inducing) else inducing
+    require_count("inducing", count)
     if count > MOST_FEATURES:
         raise ValueError(
             f"At most {MOST_FEATURES:,} inducing points can be used, got {count:,}. "
@@ -100,7 +103,7 @@ def check_inducing(inducing: Any) -> None:
 
 def inducing_points(problem: Problem, inducing: Any, enough: float = 0.0) -> Tensor:
     """The user's own points, or so many of the rows."""
-    if hasattr(inducing, "__len__"):
+    if is_points(inducing):
         points = as_points(inducing, problem.y.device).detach().clone()
         check_finite(points, "inducing points")
         if points.shape[1:] != problem.x.shape[1:]:
@@ -117,11 +120,11 @@ def inducing_points(problem: Problem, inducing: Any, enough: float = 0.0) -> Ten
     ]
 
 
-def with_noise_for(basis: InducingBasis, problem: Problem) -> Problem:
+def with_noise_for(points: Tensor, problem: Problem) -> Problem:
     """A start for tuning, whose noise takes in the variance that the points leave out."""
     if not len(problem.noise):
         return problem
-    x = problem.subset(1024).x
+    x, basis = problem.subset(1024).x, InducingBasis(problem.kernel, points)
     left = basis.residual(x, basis.features(x)).mean().clamp_min(0)
     return problem.replace(noise=((2 * problem.noise).exp() + left).log() / 2)
 

@@ -3,17 +3,18 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, final
+from typing import Any, ClassVar, final
 
 import torch
 from torch import Tensor
 
-from dubito.core.errors import check_count
+from dubito.core.errors import require_count
 from dubito.core.posterior import Evidence
 from dubito.core.randomness import stream
-from dubito.gp.kernels.kernel import Sample
+from dubito.gp.kernels.sample import Sample
 from dubito.gp.posterior import GaussianProcess, Solver
 from dubito.gp.problem import Problem
+from dubito.gp.solvers.ascent import maximize
 from dubito.gp.solvers.bases import (
     MOST_FEATURES,
     Basis,
@@ -23,11 +24,12 @@ from dubito.gp.solvers.bases import (
     Statistics,
     check_inducing,
     inducing_points,
+    is_points,
     with_noise_for,
 )
 from dubito.gp.solvers.evidence import leaf, pull_back, with_gradient
 from dubito.gp.solvers.sparse import SparseLatent, block_statistics, feature_spans
-from dubito.gp.solvers.tuning import maximize, tune_roughly
+from dubito.gp.solvers.tuning import tune_roughly
 
 _KEPT_VALUES = 2**23  # of features, past which they are computed again for the gradient
 
@@ -89,11 +91,10 @@ def conditioned(problem: Problem, basis: Basis, kind: str) -> GaussianProcess:
 @dataclass(frozen=True, kw_only=True)
 class _Closed(Solver):
     iterations: int = 100
-    tuning_rows: int = 16_000
+    tuning_rows: ClassVar[int] = 16_000
 
     def __post_init__(self) -> None:
-        check_count("iterations", self.iterations)
-        check_count("tuning_rows", self.tuning_rows, least=2)
+        require_count("iterations", self.iterations)
 
     def started(self, problem: Problem) -> Problem:
         self.require_gaussian(problem)
@@ -123,17 +124,16 @@ class _Closed(Solver):
 @final
 @dataclass(frozen=True, kw_only=True)
 class Collapsed(_Closed):
-    """Titsias's (2009) bound, for Gaussian noise.
+    """Titsias's (2009) bound, for Gaussian noise. Tuning sees at most 16,000 random rows, and the
+    posterior sees them all.
 
     Args:
-        inducing: How many inducing points, or the points themselves.
-        move: Whether tuning moves the points.
+        inducing: How many inducing points, or the points themselves, which then stay where they
+            are.
         iterations: Of L-BFGS, at most.
-        tuning_rows: Tuning sees a random subset of this size. The posterior sees every row.
     """
 
     inducing: Any = 256
-    move: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -143,8 +143,10 @@ class Collapsed(_Closed):
         problem = self.started(problem)
         points = inducing_points(problem, self.inducing)
         if self.optimize:
-            problem = with_noise_for(InducingBasis(problem.kernel, points), problem)
-        moving = self.move and len(points) < problem.rows and not problem.kernel.costly
+            problem = with_noise_for(points, problem)
+        moving = len(points) < problem.rows and not (
+            is_points(self.inducing) or problem.kernel.costly
+        )
         # A point answers to about 1 / m of the rows, so these units even out the curvature.
         unit = len(points) ** 0.5 / 2 * Sample(problem.subset(2048).x).spread
 
@@ -162,21 +164,21 @@ class Collapsed(_Closed):
 @dataclass(frozen=True, kw_only=True)
 class RandomFeatures(_Closed):
     """Bayesian linear regression on random Fourier features, for Gaussian noise. Its variances are
-    too small where the rows far outnumber the features and the function is rough.
+    too small where the rows far outnumber the features and the function is rough. Tuning sees at
+    most 4,000 random rows, and the posterior sees them all.
 
     Args:
         features: How many.
         iterations: Of L-BFGS, at most.
-        tuning_rows: Tuning sees a random subset of this size. The posterior sees every row.
     """
 
     features: int = 1024
     iterations: int = 20
-    tuning_rows: int = 4000
+    tuning_rows = 4000
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_count("features", self.features, least=16)
+        require_count("features", self.features, least=16)
         if self.features > MOST_FEATURES:
             raise ValueError(f"features must be at most {MOST_FEATURES:,}, got {self.features:,}.")
 

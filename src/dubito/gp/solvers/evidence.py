@@ -13,15 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dubito.gp.factors import (
-    factorize,
-    invert,
-    lower_triangle,
-    row_spans,
-    solve,
-    square_zeros,
-)
+from dubito.gp.factors import factorize, invert, lower_triangle, row_spans, solve, square_zeros
 from dubito.gp.kernels import Kernel
+from dubito.gp.problem import Problem
 
 _KEPT_ROWS = 2500  # past this, a block of the kernel matrix is computed again for its gradient
 
@@ -92,6 +86,13 @@ def log_evidence(kernel: Kernel, vector: Tensor, x: Tensor, y: Tensor, noise: Te
         torch.autograd.backward(kept, list(parts))
     by_noise = weights.diagonal().clone()
     return with_gradient(value, (vector, own.grad), (x, points.grad), (noise, by_noise))
+
+
+def evidence_of(rows: Problem, vector: Tensor, x: Tensor | None = None) -> Tensor:
+    """At the hyperparameters `vector`, with x in place of the rows' own inputs if it is given."""
+    own, noise = rows.split(vector)
+    variances = rows.replace(noise=noise).noise_variances
+    return log_evidence(rows.kernel, own, rows.x if x is None else x, rows.residuals, variances)
 
 
 def _assembly(

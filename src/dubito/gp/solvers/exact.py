@@ -6,12 +6,13 @@ from typing import Any, final
 import torch
 from torch import Tensor
 
-from dubito.core.errors import check_count, check_positive
+from dubito.core.errors import check_positive, require_count
 from dubito.core.posterior import Evidence
 from dubito.core.storage import saved
 from dubito.gp.factors import (
     cross_matrix,
     factorize,
+    less_gram,
     lower_triangle,
     solve,
     square_zeros,
@@ -102,7 +103,7 @@ class ExactLatent(Latent):
         noise = more.noise_variances + self.jitter
         below = whiten(self.factor, cross_matrix(self.kernel, more.x, self.x).T).T
         corner, jitter = factorize(
-            lambda: lower_triangle(self.kernel, more.x).addmm_(below, below.T, alpha=-1).tril_(),
+            lambda: less_gram(lower_triangle(self.kernel, more.x), below),
             noise,
             self.kernel.diagonal(more.x) + noise,
         )
@@ -130,7 +131,7 @@ class Exact(Solver):
     memory_gib: float = MEMORY_GIB
 
     def __post_init__(self) -> None:
-        check_count("tuning_rows", self.tuning_rows, least=2)
+        require_count("tuning_rows", self.tuning_rows, least=2)
         check_positive("memory_gib", self.memory_gib)
 
     def fit(self, problem: Problem) -> GaussianProcess:

@@ -6,6 +6,7 @@ rows, and r at a new input is inferred from its nearest rows alone. With enough 
 points or neighbours, this is exact.
 """
 
+import copy
 import dataclasses
 import functools
 from dataclasses import dataclass
@@ -18,8 +19,9 @@ from torch import Tensor
 from dubito.core.errors import check_count
 from dubito.core.posterior import Evidence
 from dubito.core.progress import progress_bar
+from dubito.core.randomness import stream
 from dubito.core.storage import saved
-from dubito.gp.factors import cross_matrix, factorize, root, solve, whiten
+from dubito.gp.factors import factorize, less_gram, lower_triangle, one_scipy_thread, solve, whiten
 from dubito.gp.kernels import Kernel
 from dubito.gp.paths import by_draw, normal
 from dubito.gp.posterior import GaussianProcess, Latent, Paths, Solver
@@ -32,13 +34,16 @@ from dubito.gp.solvers.bases import (
     inducing_points,
 )
 from dubito.gp.solvers.collapsed import conditioned
-from dubito.gp.solvers.tuning import cells, neighbor_tree, tune
+from dubito.gp.solvers.neighbors import cells, neighbor_tree
+from dubito.gp.solvers.tuning import tune
 
 _CELL_ROWS = 512
 _NEGLIGIBLE = 1e-4  # of the noise's variance
-_NUGGET = 1e-12  # of the kernel's variance, against rounding in k - φᵀφ
 _KEPT_VALUES = 2**27  # of the training rows' features, a GiB
 _MOST_NEIGHBORS = 2048
+_USUAL_NEIGHBORS = (128, 256, 512, 1024)
+_PROBES = 24
+_SETTLED = 0.007  # the mean fall in a standard deviation at which doubling the neighbours stops
 
 
 class _Local(NamedTuple):
@@ -81,35 +86,57 @@ class FullScaleLatent(Latent):
             part.copy_(self.basis.features(x))
         return features
 
-    def _local(self, x: Tensor) -> _Local:
-        count = min(self.neighbors, len(self.x))
+    def _local(self, x: Tensor, count: int | None = None, skip: int = 0) -> _Local:
+        """From the `count` nearest training rows after the first `skip`."""
+        count = min((count or self.neighbors) + skip, len(self.x))
         found = self._tree.query(self.kernel.coordinates(x.detach()).cpu().numpy(), count)[1]
-        index = torch.from_numpy(found).view(len(x), count).to(x.device)
-        size = max(1, (2**19 if x.is_cpu else 2**25) // (count * len(self.basis.points)))
-        parts = map(self._from_neighbors, x.split(size), index.split(size))
-        return _Local(*map(torch.cat, zip(*parts, strict=True)))
+        nearest = torch.from_numpy(found).view(len(x), count)[:, skip:].to(x.device)
+        own = self.basis.features(x)
+        with one_scipy_thread():
+            parts = zip(*map(self._from_neighbors, x.split(1), own, nearest), strict=True)
+        weights, features, explained = map(torch.stack, parts)
+        return _Local(nearest, weights, features, self.basis.residual(x, own) - explained)
 
-    def _from_neighbors(self, x: Tensor, index: Tensor) -> _Local:
-        points, own = self.x[index], self.basis.features(x)
-        if self._features is None:
-            near = self.basis.features(points.flatten(0, 1)).unflatten(0, index.shape)
-        else:
-            near = self._features[index]
-        joined = torch.cat([points, x[:, None]], 1)
-        whole = torch.stack([self.kernel.matrix(rows, rows[:-1].detach()) for rows in joined])
-        among, cross = whole[:, :-1], whole[:, -1, :, None] - near @ own[:, :, None]
-        noise = self.noise[index] + _NUGGET * among.diagonal(dim1=1, dim2=2)
-        among = torch.baddbmm(among, near, near.mT, alpha=-1)
-        among.diagonal(dim1=1, dim2=2).add_(noise)
-        weights = solve(root(among), cross)
-        variance = self.basis.residual(x, own) - (weights * cross).sum((1, 2))
-        return _Local(index, weights[:, :, 0], own - (weights.mT @ near)[:, 0], variance)
+    def _from_neighbors(self, x: Tensor, own: Tensor, index: Tensor) -> tuple[Tensor, ...]:
+        points, kept = self.x[index], self._features
+        near = self.basis.features(points) if kept is None else kept.index_select(0, index)
+        cross = self.kernel.matrix(x, points)[0] - near @ own
+        weights = solve(self._factor(points, near, self.noise[index]), cross[:, None])[:, 0]
+        return weights, own - weights @ near, weights @ cross
+
+    def _factor(self, x: Tensor, features: Tensor, noise: Tensor) -> Tensor:
+        """Of the covariance of r plus the noise."""
+        scale = self.kernel.diagonal(x) + noise
+        return factorize(lambda: less_gram(lower_triangle(self.kernel, x), features), noise, scale)[
+            0
+        ]
+
+    def _variances(self, local: _Local) -> Tensor:
+        return local.variance[:, None] + self.weights.variances(local.features)
+
+    def with_enough_neighbors(self, seed: int) -> "FullScaleLatent":
+        """The fewest whose doubling hardly changes the standard deviation at some training rows,
+        each left out of its own neighbours. What is then left is about twice that change."""
+        rows = torch.randperm(len(self.x), generator=stream(seed, "probes"))[:_PROBES]
+        x, noise = self.x[rows], self.noise[rows, None]
+
+        def stds(count: int) -> Tensor:
+            return (self._variances(self._local(x, count, skip=1)).clamp_min(0) + noise).sqrt()
+
+        chosen, *larger = _USUAL_NEIGHBORS
+        before = stds(chosen)
+        for count in larger:
+            if (before / (after := stds(count))).mean() < 1 + _SETTLED:
+                break
+            chosen, before = count, after
+        latent = copy.copy(self)  # with the tree and the features
+        vars(latent)["neighbors"] = chosen
+        return latent
 
     def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
         local = self._local(x)
         nearby = (local.weights[:, None] @ self.y[local.nearest])[:, 0]
-        variances = local.variance[:, None] + self.weights.variances(local.features)
-        return nearby + local.features @ self.weights.mean, variances
+        return nearby + local.features @ self.weights.mean, self._variances(local)
 
     def paths(self, n: int, seed: int) -> Paths:
         functions = self.basis.functions(self.weights.draw(n, seed), seed)
@@ -134,12 +161,8 @@ class FullScaleLatent(Latent):
     def updated(self, more: Problem) -> "FullScaleLatent":
         def summed(index: Tensor) -> Statistics:
             rows = more.take(index)
-            features, whole = self.basis.features(rows.x), cross_matrix(self.kernel, rows.x, rows.x)
-            factor, _ = factorize(
-                lambda: torch.addmm(whole, features, features.T, alpha=-1),
-                rows.noise_variances,
-                whole.diagonal() + rows.noise_variances,
-            )
+            features = self.basis.features(rows.x)
+            factor = self._factor(rows.x, features, rows.noise_variances)
             advance(rows.rows)
             white = whiten(factor, features), whiten(factor, rows.residuals)
             return Statistics.of(*white, factor.diagonal().log())
@@ -166,16 +189,18 @@ class FullScale(Solver):
         inducing: At most how many inducing points, or the points themselves; by default 2,048,
             falling to 512 as the rows grow. If they leave next to nothing of the kernel, no
             neighbours are used, and the posterior holds no rows.
-        neighbors: How many training rows each prediction looks at.
+        neighbors: How many training rows each prediction looks at; by default the fewest, from
+            128 to 1,024, past which the standard deviations hardly change.
     """
 
     inducing: Any = None
-    neighbors: int = 128
+    neighbors: int | None = None
 
     def __post_init__(self) -> None:
-        check_inducing(self.inducing)
+        if self.inducing is not None:
+            check_inducing(self.inducing)
         check_count("neighbors", self.neighbors)
-        if self.neighbors > _MOST_NEIGHBORS:
+        if (self.neighbors or 0) > _MOST_NEIGHBORS:
             raise ValueError(f"neighbors must be at most {_MOST_NEIGHBORS}, got {self.neighbors}.")
 
     def fit(self, problem: Problem) -> GaussianProcess:
@@ -196,7 +221,10 @@ class FullScale(Solver):
             points[:0],
             points.new_empty(0, problem.outputs),
             points.new_empty(0),
-            self.neighbors,
+            self.neighbors or _USUAL_NEIGHBORS[0],
             Evidence(0.0, "full-scale"),
         )
-        return GaussianProcess.of(problem, prior.updated(problem))
+        latent = prior.updated(problem)
+        if self.neighbors is None and problem.rows > latent.neighbors:
+            latent = latent.with_enough_neighbors(problem.seed)
+        return GaussianProcess.of(problem, latent)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from dubito.core.data import TensorData
-from dubito.core.errors import check_count, check_level
+from dubito.core.errors import check_count, check_level, require_count
 from dubito.core.posterior import Evidence
 from dubito.core.randomness import derive
 from dubito.core.storage import saved
@@ -135,10 +135,10 @@ class _Iterative(Solver):
     steps: int = 20
 
     def __post_init__(self) -> None:
-        check_count("rank", self.rank)
-        check_count("probes", self.probes)
+        require_count("rank", self.rank)
+        require_count("probes", self.probes)
         check_level("tolerance", self.tolerance)
-        check_count("steps", self.steps)
+        require_count("steps", self.steps)
 
     @abstractmethod
     def check(self, problem: Problem) -> None: ...
@@ -209,8 +209,8 @@ class KISS(_Iterative):
     to four inputs. A product takes time linear in the rows. New inputs may lie off the grid.
 
     `grid` is the number of nodes along each input, or along all. By default it keeps the error
-    of interpolation well below the noise, as far as 131,072 nodes allow. The other settings are
-    those of `ConjugateGradients`.
+    of interpolation well below the noise, as far as 131,072 nodes allow. `rank`, `probes`,
+    `tolerance` and `steps` are those of `ConjugateGradients`.
     """
 
     grid: int | Sequence[int] | None = None

@@ -23,9 +23,10 @@ from dubito.gp.factors import cross_matrix, factorize, invert, solve
 from dubito.gp.kernels import Kernel
 from dubito.gp.posterior import GaussianProcess, Latent, Paths, Solver
 from dubito.gp.problem import Problem
+from dubito.gp.solvers.ascent import maximize
 from dubito.gp.solvers.evidence import with_gradient
 from dubito.gp.solvers.exact import MEMORY_GIB, ExactLatent, check_memory
-from dubito.gp.solvers.tuning import maximize, stored
+from dubito.gp.solvers.tuning import stored
 
 _LEAST_PRECISION = 1e-8
 _MOST_SWEEPS = 200

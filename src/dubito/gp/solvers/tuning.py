@@ -1,27 +1,22 @@
 """Choosing hyperparameters by the evidence."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
 
-import numpy as np
 import torch
-from scipy import optimize, spatial
-from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
-from dubito.core.progress import progress_bar
 from dubito.core.randomness import stream
-from dubito.gp.factors import SingularError
 from dubito.gp.kernels import Kernel
-from dubito.gp.kernels.kernel import Sample, Value
+from dubito.gp.kernels.kernel import Value
 from dubito.gp.kernels.radial import Radial
+from dubito.gp.kernels.sample import Sample
 from dubito.gp.problem import PRIOR_STD, Problem
-from dubito.gp.solvers.evidence import log_evidence
+from dubito.gp.solvers.ascent import maximize
+from dubito.gp.solvers.evidence import evidence_of
+from dubito.gp.solvers.neighbors import cells
 
 WHOLE_ROWS = 3000  # by default, up to so many rows are tuned on their exact evidence
-_REACH = 12.0  # how far a logarithm may move
 _FIRST_ROWS = 500
 _BLOCK_ROWS = 1500
 _BLOCKS = 6
@@ -29,85 +24,19 @@ _MANY_INPUTS, _ROWS_AN_INPUT = 8, 20
 _IDLE_LENGTH = 30.0  # in units of its spread: an input with a longer length scale costs little
 
 
-@cache
-def _openblas() -> ThreadpoolController:
-    return ThreadpoolController().select(internal_api="openblas")
-
-
-def maximize(
-    objective: Callable[[Tensor], Tensor],
-    start: Tensor,
-    problem: Problem,
-    iterations: int = 200,
-    tolerance: float = 2e-4,
-) -> Tensor:
-    """Climb by L-BFGS until steps gain under `tolerance` nats. It gives the best point seen."""
-    if not len(start):
-        return start
-    first: list[float] = []  # the value at the start, and the unit of the loss
-    best: tuple[float, Tensor] = (-math.inf, start)
-
-    def loss(values: np.ndarray) -> tuple[float, np.ndarray]:
-        """The first step is the gradient itself, so the unit keeps that at most of length one."""
-        nonlocal best
-        vector = start.new_tensor(values).requires_grad_()
-        try:
-            with torch.enable_grad():
-                result = objective(vector)
-                grad = torch.autograd.grad(result, vector)[0].cpu().numpy()
-            value = float(result.detach())
-        except SingularError:
-            value = math.nan
-        if not (math.isfinite(value) and np.isfinite(grad).all()):
-            return 1.0, np.zeros_like(values)  # worse than the start, so the search steps back
-        first[:] = first or [value, max(problem.rows, float(np.linalg.norm(grad)))]
-        if value > best[0]:
-            best = (value, vector.detach())
-        return (first[0] - value) / first[1], -grad / first[1]
-
-    def after_step(_: np.ndarray) -> None:
-        advance(1)
-        heights.append(best[0])
-        if len(heights) > 2 and heights[-1] - heights[-3] < 2 * tolerance:
-            raise StopIteration
-
-    origin = start.cpu().numpy()
-    heights: list[float] = []
-    with (
-        # Idle threads spin, so OpenBLAS's and PyTorch's taking turns slow a small fit many times.
-        _openblas().limit(limits=1),
-        progress_bar("Hyperparameters", iterations, problem.progress) as advance,
-    ):
-        optimize.minimize(
-            loss,
-            origin,
-            jac=True,
-            method="L-BFGS-B",
-            bounds=optimize.Bounds(origin - _REACH, origin + _REACH),
-            callback=after_step,
-            options={"maxiter": iterations, "ftol": 0, "gtol": 0, "maxcor": 30, "maxls": 10},
-        )
-    return best[1]
-
-
-def _summed_evidence(problem: Problem, blocks: Sequence[Problem]) -> Callable[[Tensor], Tensor]:
+def _summed_evidence(blocks: Sequence[Problem]) -> Callable[[Tensor], Tensor]:
     blocks = [stored(block) for block in blocks]
-    residuals = [block.residuals for block in blocks]
 
     def evidence(vector: Tensor) -> Tensor:
-        own, noise = problem.split(vector)
-        values = [
-            log_evidence(b.kernel, own, b.x, y, b.replace(noise=noise).noise_variances)
-            for b, y in zip(blocks, residuals, strict=True)
-        ]
-        return sum(values[1:], values[0])
+        first, *others = (evidence_of(block, vector) for block in blocks)
+        return sum(others, first)
 
     return evidence
 
 
 def tune_on_blocks(problem: Problem, blocks: Sequence[Problem], tolerance: float) -> Problem:
     """By the sum of the blocks' exact evidences."""
-    evidence = _summed_evidence(problem, blocks)
+    evidence = _summed_evidence(blocks)
 
     def objective(vector: Tensor) -> Tensor:
         return evidence(vector) + problem.log_prior(vector)
@@ -120,6 +49,7 @@ def _is_crowded(problem: Problem) -> bool:
     """Whether the rows are too few to settle a length scale for each input."""
     kernel = problem.kernel
     free = isinstance(kernel, Radial) and "lengthscale" not in kernel.fixed
+    free &= kernel.hyperparameters[:1] == ("lengthscale",)
     width = kernel.lengthscale.numel() if free else 0  # type: ignore[attr-defined]
     return width >= _MANY_INPUTS and problem.rows < _ROWS_AN_INPUT * width
 
@@ -129,7 +59,7 @@ def _tune_crowded(problem: Problem) -> Problem:
     than a constant's. So two simpler accounts compete: that all inputs matter alike, and that few
     matter, each at a price of some nats."""
     assert problem.center is not None
-    evidence, center = _summed_evidence(problem, [problem]), problem.center
+    evidence, center = _summed_evidence([problem]), problem.center
     usual = Sample(problem.x).lengthscale.log()  # length scales come first in the vector
     start, width = problem.vector, len(usual)
 
@@ -179,16 +109,6 @@ def tune(problem: Problem, whole_rows: int = WHOLE_ROWS) -> Problem:
     chosen = torch.randperm(len(every), generator=stream(problem.seed, "cells"))[:count]
     blocks = [problem.take(every[k]) for k in chosen.tolist()]
     return tune_on_blocks(problem, [*blocks, problem.subset(_FIRST_ROWS)], 0.05)
-
-
-def neighbor_tree(kernel: Kernel, x: Tensor) -> spatial.cKDTree:
-    return spatial.cKDTree(kernel.coordinates(x).cpu().numpy(), leafsize=32)
-
-
-def cells(problem: Problem, size: int) -> Sequence[Tensor]:
-    """The rows, split at medians until no part has more than `size`."""
-    order = torch.from_numpy(neighbor_tree(problem.kernel, problem.x).indices).to(problem.y.device)
-    return order.tensor_split(2 ** max(0, math.ceil(math.log2(problem.rows / size))))
 
 
 @dataclass(frozen=True, eq=False)
