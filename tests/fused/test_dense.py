@@ -35,10 +35,10 @@ def problem(seed, widths, activations, family="gaussian", scale="fixed", rows=70
         by_column = random.integers(-1, 4, (1 if random.random() < 0.5 else outputs, inputs))
         groups += [*np.broadcast_to(by_column, (outputs, inputs)).flat, *[-1] * biased * outputs]
     floor = random.uniform(0, 0.3, targets) if random.random() < 0.5 else None
-    df = random.uniform(1, 30) if random.random() < 0.5 else None
+    df = random.uniform(1, 30) if family == "student" else None
     head = Head(family, scale, random.uniform(0.5, 2, targets), floor, df)
     head = head if family in ("gaussian", "student") else Head(family)
-    own = targets * (scale == "learned") + (family == "student" and df is None)
+    own = targets * (scale == "learned")
     spread, groups = np.array(spread + [0.5] * own), np.array(groups + [-1] * own)
     mean = 0.1 * random.normal(size=(random.choice([1, chains]), len(spread)))
     prior = GroupedNormal(mean, random.uniform(0.5, 2, len(spread)), groups, 0.5, 0.05)
@@ -62,8 +62,6 @@ def row_densities(head, theta, outputs, y):
     if head.family == "poisson":
         return (y * outputs - outputs.exp() - torch.lgamma(y + 1)).sum(1)
     targets, df = y.shape[1], head.df
-    if head.family == "student" and df is None:
-        theta, df = theta[:-1], 2 + theta[-1].exp()
     scale = {
         "fixed": torch.from_numpy(head.std),
         "learned": theta[-targets:].exp(),
@@ -149,14 +147,6 @@ def test_extreme_outputs_stay_finite(family, scale, output):
     theta[:, : layers[0].outputs] = output * np.linspace(1, 0.5, layers[0].outputs)
     head = head if head.std is None else replace(head, floor=np.array([0.01, 0.1]))
     assert_matches([layers, head, prior, np.ones_like(x), y, weights], theta, tolerance=1e-4)
-
-
-@pytest.mark.parametrize("log_excess", [-8.0, 0.0, 5.0, 12.0])
-def test_learned_degrees_of_freedom(log_excess):
-    layers, head = [Layer(1, 1, 0, None)], Head("student", std=np.ones(1))
-    prior = GroupedNormal(np.zeros((1, 2)), np.zeros(2), np.full(2, -1), 1.0, 1.0)
-    x, y = np.random.default_rng(0).normal(size=(2, 50, 1)).astype(np.float32)
-    assert_matches([layers, head, prior, x, y, None], np.array([[0.3, log_excess]], np.float32))
 
 
 @pytest.mark.parametrize("activation", get_args(Activation))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple, get_args, get_type_hints
 
 import numpy as np
+from scipy.special import betaln
 
 from dubito.fused.compiling import PANEL, Floats, Integer, Real
 from dubito.fused.elementary import exp, log, log1p, softplus
@@ -33,35 +34,37 @@ class HeadPlan(NamedTuple):
     log_std: Floats
     log_floor: Floats
     df: Real
+    constant: Real  # of a continuous target's log density
     scales_at: Integer  # where the learned log scales start in the parameter vector
-    df_at: Integer  # -1 if the degrees of freedom are not learned
 
 
 def plan_head(head: Head, targets: int, outputs: int, weights: int, parameters: int) -> HeadPlan:
     continuous = head.family in ("gaussian", "student")
     scales = targets if continuous and head.scale == "learned" else 0
-    learned_df = head.family == "student" and head.df is None
     needed = targets * (2 if continuous and head.scale in ("exp", "softplus") else 1)
     if targets != 1 if head.family == "categorical" else outputs != needed:
         raise ValueError(
             f"A {head.family} head cannot read {targets} targets with {outputs} outputs."
         )
-    if weights + scales + learned_df > parameters:
+    if weights + scales > parameters:
         raise ValueError(
-            f"The layers and the head need {weights + scales + learned_df} parameters, "
+            f"The layers and the head need {weights + scales} parameters, "
             f"but the prior covers {parameters}."
         )
     with np.errstate(divide="ignore"):
         log_std = np.log(np.full(targets, 1.0 if head.std is None else head.std))
         log_floor = np.log(np.full(targets, 0.0 if head.floor is None else head.floor))
+    df, constant = head.df or 1.0, -0.5 * math.log(2 * math.pi)
+    if head.family == "student":
+        constant = -0.5 * math.log(df) - betaln(0.5, df / 2)
     return HeadPlan(
         _FAMILY[head.family],
         _SCALE[head.scale],
         log_std.astype(np.float32),
         log_floor.astype(np.float32),
-        head.df or 1.0,
-        parameters - learned_df - scales,
-        parameters - 1 if learned_df else -1,
+        df,
+        constant,
+        parameters - scales,
     )
 
 
@@ -70,12 +73,8 @@ class Density:
 
     def __init__(self, plan: HeadPlan, theta: Pointer, gradient: Pointer) -> None:
         self.plan, self.theta, self.gradient = plan, theta, gradient
-        self.df = Variable(plan.df, DOUBLE)
-        with when(plan.df_at >= 0):
-            self.df.value = 2 + exp(convert(theta[plan.df_at], DOUBLE))
         self.value = Variable(0, DOUBLE, PANEL)
         self.weight = Variable(0, DOUBLE)  # of the continuous targets, for their constants
-        self.by_df = Variable(0, DOUBLE)
 
     def add(self, outputs: Tile, targets: Tile, panels: Value) -> None:
         """`targets` is followed by the rows' weights, and then by a constant for each row."""
@@ -102,14 +101,7 @@ class Density:
                 self._record(after[0, PANEL], after[PANEL, PANEL])
 
     def finish(self) -> Value:
-        constant = Variable(-0.5 * math.log(2 * math.pi), DOUBLE)
-        with when(self.plan.family == _FAMILY["student"]):
-            value, slope = _student_constant(self.df.value)
-            constant.value += value
-            with when(self.plan.df_at >= 0):
-                by_df = self.by_df.value + self.weight.value * slope
-                self.gradient[self.plan.df_at] = by_df * (self.df.value - 2)
-        return self.value.value.sum() + self.weight.value * constant.value
+        return self.value.value.sum() + self.weight.value * self.plan.constant
 
     def _record(self, weight: Value, density: Value) -> None:
         self.value.value += convert(_weigh(weight, density), DOUBLE)
@@ -135,12 +127,12 @@ class Density:
         plan, count = self.plan, targets.features
         learned = plan.scale == _SCALE["learned"]
         modelled = (plan.scale == _SCALE["exp"]) | (plan.scale == _SCALE["softplus"])
-        df = convert(self.df.value, FLOAT)
+        df = convert(plan.df, FLOAT)
         for t in loop(0, count):
             log_s = Variable(plan.log_std[t], FLOAT, PANEL)
             with when(learned):
                 log_s.value = self.theta[plan.scales_at + t]
-            by_scale, by_df, weights = (Variable(0, FLOAT, PANEL) for _ in range(3))
+            by_scale, weights = (Variable(0, FLOAT, PANEL) for _ in range(2))
             for panel in loop(0, panels):
                 mean, raw = outputs.at(panel, t), outputs.at(panel, count + t)
                 weight = targets.at(panel, count)[0, PANEL]
@@ -160,10 +152,8 @@ class Density:
                 z = (targets.at(panel, t)[0, PANEL] - mean[0, PANEL]) * inverse
                 density, pull = Variable(-0.5 * z * z, FLOAT, PANEL), Variable(z, FLOAT, PANEL)
                 with when(plan.family == _FAMILY["student"]):
-                    tail = log1p(z * z * (1 / df))
-                    density.value = -0.5 * (df + 1) * tail
+                    density.value = -0.5 * (df + 1) * log1p(z * z * (1 / df))
                     pull.value = z * ((df + 1) / (df + z * z))
-                    by_df.value += _weigh(weight, 0.5 * (pull.value * z * (1 / df) - tail))
                 self._record(weight, density.value - log_scale)
                 weights.value += weight
                 mean[0, PANEL] = _weigh(weight, pull.value * inverse)
@@ -173,7 +163,6 @@ class Density:
                 with when(modelled):
                     raw[0, PANEL] = error
             self.weight.value += convert(weights.value, DOUBLE).sum()
-            self.by_df.value += by_df.value.sum()
             with when(learned):
                 self.gradient[plan.scales_at + t] += by_scale.value.sum()
 
@@ -188,21 +177,3 @@ def _cells(outputs: Tile, targets: Tile, panels: Value) -> Iterator[tuple[Pointe
         weight = targets.at(panel, targets.features)[0, PANEL]
         for t in loop(0, targets.features):
             yield outputs.at(panel, t), targets.at(panel, t)[0, PANEL], weight
-
-
-def _student_constant(df: Value) -> tuple[Value, Value]:
-    """log Γ(a + ½) - log Γ(a) - ½ log a at a = df / 2, and its derivative by df.
-
-    The asymptotic series is taken at a + 8 and brought back by Γ(a + 1) = a Γ(a). Unlike a
-    difference of log Γ, it stays accurate for any df.
-    """
-    a = df / 2
-    ratio, slope = Variable(1, DOUBLE), Variable(0, DOUBLE)
-    for k in loop(0, 8):
-        ratio.value *= (a + k) / (a + k + 0.5)
-        slope.value += 0.5 / ((a + k) * (a + k + 0.5))
-    r = 1 / (a + 8)
-    series = r * (-1 / 8 + r * r * (1 / 192 - r * r / 640))
-    series_slope = r * r * (1 / 8 + r * r * (-1 / 64 + r * r / 128))
-    value = series + log(ratio.value) + 0.5 * log1p(8 / a)
-    return value, 0.5 * (series_slope + slope.value - 4 * r / a)

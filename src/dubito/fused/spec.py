@@ -1,7 +1,7 @@
 """Plain descriptions of the models that the fused kernel can differentiate.
 
-A parameter vector holds the network's weights, then the likelihood's own parameters: one log
-scale for each target when `Head.scale` is "learned", then one for a learned tail weight.
+A parameter vector holds the network's weights, then one log scale for each target when
+`Head.scale` is "learned".
 """
 
 from dataclasses import dataclass
@@ -32,8 +32,7 @@ class Head:
 
     The squared scale of the "gaussian" and "student" families is s² + floor, where s is `std`
     ("fixed"), the exponential of a parameter ("learned"), or that link ("exp", "softplus") of
-    the second half of the outputs. With `df=None`, the degrees of freedom are 2 + exp(parameter).
-    A negative label is ignored.
+    the second half of the outputs. Only "student" has `df`. A negative label is ignored.
     """
 
     family: Literal["gaussian", "student", "categorical", "bernoulli", "poisson"]
