@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,6 +13,8 @@ from torch import nn
 import dubito
 from dubito import likelihoods, methods
 from dubito.core import checkpoints
+from dubito.core.data import Batch
+from dubito.core.team import Team
 
 QUICK = methods.MAP(epochs=5, batch_size=16)
 METHODS = {
@@ -24,8 +27,15 @@ METHODS = {
     "full": (methods.Laplace("full", start=QUICK), nn.Tanh),
     "kronecker": (methods.Laplace("kronecker", start=QUICK), nn.Tanh),
     "low rank": (methods.Laplace("low_rank", start=QUICK), nn.Tanh),
+    "rank one": (methods.RankOne(members=2, epochs=5, batch_size=16), nn.Tanh),
+    "tangent": (methods.NTKEnsemble(members=3, epochs=5, batch_size=16), nn.Tanh),
+    "process head": (dubito.nn.GaussianProcessHead(features=16, epochs=5, batch_size=16), nn.Tanh),
+    "last layer": (dubito.nn.VariationalLastLayer(epochs=8, batch_size=16), nn.Tanh),
+    "dropout": (methods.ConcreteDropout(epochs=5, batch_size=16), nn.Tanh),
+    "local": (methods.MeanField("local", epochs=5, batch_size=16), nn.Tanh),
     "batch norm": (QUICK, lambda: nn.BatchNorm1d(6)),
 }
+BY_ROWS = ["training", "variational", "rank one", "process head", "last layer", "dropout"]
 X = torch.randn(61, 3, generator=torch.Generator().manual_seed(0))
 Y = X.sum(1) + X[:, 0].mul(9).sin() / 3
 
@@ -61,6 +71,33 @@ class Failing(methods.Method):
         return QUICK.fit(model)
 
 
+class Counting(nn.Tanh):
+    most_rows = 0
+
+    def forward(self, x):
+        if x.requires_grad and self.training:
+            Counting.most_rows = max(Counting.most_rows, len(x))
+        return super().forward(x) + 0
+
+
+def rows_in_a_step(name):
+    Counting.most_rows = 0
+    dubito.fit(network(Counting), (X, Y), likelihoods.Gaussian(std=1.0), METHODS[name][0])
+    return Counting.most_rows
+
+
+def gradients(rank):
+    """On one batch: `Team.over_rows`'s, and `DistributedDataParallel`'s."""
+    plain, wrapped = network(nn.Tanh), nn.parallel.DistributedDataParallel(network(nn.Tanh))
+
+    def gradient(module, rows):
+        nn.functional.mse_loss(module(rows.x)[:, 0], rows.y).backward()
+        return [parameter.grad for parameter in module.parameters()]
+
+    ours = Team.joined().over_rows(Batch(X[:60], Y[:60]), partial(gradient, plain), X.device)
+    return ours, gradient(wrapped, Batch(X[rank:60:2], Y[rank:60:2]))
+
+
 def error_of(data, method):
     try:
         dubito.fit(network(nn.Tanh), data, likelihoods.Gaussian(), method)
@@ -72,6 +109,8 @@ def error_of(data, method):
 def main(folder):
     rank = int(os.environ["RANK"])
     results = {name: summary(fit(name, rank)) for name in METHODS}
+    results["rows"] = {name: rows_in_a_step(name) for name in BY_ROWS}
+    results["gradients"] = gradients(rank)
     dubito.save(fit("chains", rank), folder / "saved" / "posterior.safetensors")
 
     write, checkpoints._SECONDS, checkpoints._WORK_PER_WRITE = checkpoints.write, 0, 0
@@ -79,8 +118,9 @@ def main(folder):
     checkpoints.write = lambda value, path: (
         (isinstance(value, dict) or value[0] < 8) and write(value, path)
     )
-    fit("one chain", rank, checkpoint=folder / "checkpoint")
-    results["resumed"] = summary(fit("one chain", rank, checkpoint=folder / "checkpoint"))
+    for name in ("one chain", "last layer"):
+        fit(name, rank, checkpoint=folder / name)
+        results[f"{name}, resumed"] = summary(fit(name, rank, checkpoint=folder / name))
 
     results["other rows"] = error_of((X[rank::2], Y[rank::2]), QUICK)
     results["failure"] = error_of((X, Y), methods.Ensemble(Failing(False), 2))

@@ -40,8 +40,8 @@ def job(tmp_path_factory):
 @pytest.mark.parametrize("name", script.METHODS)
 def test_two_processes_give_what_one_does(job, name):
     assert torch.equal(job.first[name], job.second[name])
-    # Batch norm sees half of each batch. Elsewhere only the order of sums differs.
-    tolerance = 0.3 if name == "batch norm" else 2e-3
+    # Batch norm sees half of each batch, and rows get other noise. Elsewhere sums change order.
+    tolerance = {"batch norm": 0.3, "last layer": 0.1, "dropout": 0.2, "local": 0.1}.get(name, 2e-3)
     expected = script.summary(script.fit(name))
     torch.testing.assert_close(job.first[name], expected, atol=tolerance, rtol=tolerance)
 
@@ -54,7 +54,16 @@ def test_one_file_is_written(job):
 
 def test_a_job_resumes(job):
     for results in (job.first, job.second):
-        assert torch.equal(results["resumed"], results["one chain"])
+        for name in ("one chain", "last layer"):
+            assert torch.equal(results[f"{name}, resumed"], results[name])
+
+
+def test_each_process_differentiates_half_of_a_batch(job):
+    assert job.first["rows"] == dict.fromkeys(script.BY_ROWS, 8)
+
+
+def test_the_shared_gradient_is_that_of_distributed_data_parallel(job):
+    torch.testing.assert_close(*job.second["gradients"])
 
 
 def test_one_process_can_fit_alone(job):

@@ -1,8 +1,9 @@
 """The processes that `torchrun` started, working on one fit."""
 
 import atexit
+import dataclasses
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -11,8 +12,9 @@ from typing import Any, TypeVar, final
 import torch
 from torch import Tensor, distributed
 
+from dubito.core.data import Batch
 from dubito.core.network import Network, supplied_module
-from dubito.core.randomness import global_generators
+from dubito.core.randomness import borrowed_global_state, derive, global_generators
 from dubito.core.storage import SavedFile, Writer
 
 # A process with less work waits this long for the others. One that dies is noticed at once,
@@ -65,12 +67,38 @@ class Team:
         return [part.to(tensor.device) for part in self.collect(tensor.cpu())]
 
     def add_up(self, tensor: Tensor) -> Tensor:
-        distributed.all_reduce(tensor)
+        """Overwrite a tensor with its sum over the processes."""
+        if self.size > 1:
+            distributed.all_reduce(tensor)
         return tensor
+
+    def over_rows(
+        self, batch: Batch, work: Callable[[Batch], Sequence[Tensor]], device: torch.device
+    ) -> Sequence[Tensor]:
+        """Data parallelism: each process gives `work` some of the rows, and one exchange turns the
+        tensors that it returns into their mean over all rows, in place. This is the arithmetic of
+        `DistributedDataParallel`, whose hooks cannot follow weights that are bound for each call.
+
+        Dropout draws from a stream for each process. Counters are left as they are.
+        """
+        if self.size == 1:
+            return work(batch)
+        own, share = batch, 1 / self.size
+        if batch.rows >= 2 * self.size:  # batch norm needs two rows in each process
+            rows = self.part(batch.rows)
+            own, share = _some_rows(batch, slice(rows.start, rows.stop)), len(rows) / batch.rows
+        with borrowed_global_state(derive(int(torch.randint(2**62, ())), self.rank), device):
+            results = work(own)
+        parts = [part for part in results if part.is_floating_point()]
+        wide = torch.promote_types(parts[0].dtype, torch.float32)
+        joined = self.add_up(torch.cat([part.flatten().to(wide) for part in parts]).mul_(share))
+        for part, mean in zip(parts, joined.split([part.numel() for part in parts]), strict=True):
+            part.copy_(mean.view_as(part))
+        return results
 
     def follow(self, tensors: Iterable[Tensor]) -> None:
         """Overwrite tensors with the first process's."""
-        for tensor in tensors:
+        for tensor in tensors if self.size > 1 else ():
             whole = tensor.contiguous()
             distributed.broadcast(whole.view(-1).view(torch.uint8), 0)
             tensor.copy_(whole)
@@ -104,3 +132,10 @@ class Team:
             return [file.build(network.device) for file in files]
         finally:
             supplied_module.reset(token)
+
+
+def _some_rows(batch: Batch, rows: slice) -> Batch:
+    """As `Batch.take`, but still an index into the whole data, so that no other row is gathered."""
+    if isinstance(batch.index, slice):
+        return batch.take(rows)
+    return dataclasses.replace(batch, index=rows if batch.index is None else batch.index[rows])

@@ -3,14 +3,17 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from dubito.core.data import Batch
 from dubito.core.model import Start
 from dubito.core.network import Network, Statistics
+from dubito.core.randomness import derive
 from dubito.core.training import Adam, Step, Training
-from dubito.methods.noise_floor import Outputs, settle
+from dubito.methods.noise_floor import Outputs, plain_outputs, settle
 
 
 def train_jointly(
@@ -19,18 +22,21 @@ def train_jointly(
     backward: Callable[["JointTraining", Step], None],
     extras: Sequence[tuple[Tensor, float]] = (),
     state: Sequence[Tensor] = (),
-    outputs: Outputs | None = None,
+    outputs: Outputs = plain_outputs,
 ) -> Start:
     """Climb from one starting point, and update `extras` in place, each at its learning rate.
 
     `backward` backpropagates all of the objective but the prior, and `state` is whatever else it
     updates. `outputs` is needed where the predictions are not the plain network's.
+
+    Under `torchrun` each process is given its part of a batch. Gradients and statistics are
+    averaged, and `state` follows the first process.
     """
 
     def train(phase: Training, point: Start) -> Start:
         return JointTraining(point, phase.rates(point), extras).run(phase, backward, state)
 
-    return settle(method, start, train, outputs) if outputs else settle(method, start, train)
+    return settle(method, start, train, outputs)
 
 
 class JointTraining:
@@ -38,6 +44,8 @@ class JointTraining:
 
     def __init__(self, start: Start, rates: Tensor, extras: Sequence[tuple[Tensor, float]]) -> None:
         self.start, self.model = start, start.model
+        if rank := self.model.team.rank:  # other rows, other noise
+            self.model = self.model.replace(seed=derive(self.model.seed, "process", rank))
         own = [tensor for tensor, _ in extras]
         self._adam = Adam(
             torch.cat([start.theta[0], *(tensor.detach().flatten() for tensor in own)]),
@@ -67,13 +75,19 @@ class JointTraining:
         model, adam = self.model, self._adam
         density, (weights, noise) = model.penalized().density, model.split(self.theta)
         weights_grad, noise_grad = model.split(self._grad[None, : model.size])
+
+        def differentiate(step: Step, rows: Batch) -> list[Tensor]:
+            with torch.enable_grad():
+                backward(self, dataclasses.replace(step, batch=rows))
+            return [self._grad, *self.statistics.values()]
+
         for step in method.steps(self.start, [*adam.state, *self.statistics.values(), *state]):
             self._grad[model.size :] = 0
             weights_grad.copy_(density.value_and_grad(weights)[1])
             if noise.numel():
                 noise_grad.copy_(model.noise_density.value_and_grad(noise)[1])
-            with torch.enable_grad():
-                backward(self, step)
+            model.team.over_rows(step.batch, partial(differentiate, step), model.network.device)
+            model.team.follow(state)
             adam.climb(self._grad, step)
         for leaf in self._leaves:
             leaf.requires_grad_(False).grad = None

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from dubito.core.data import TensorData
+from dubito.core.errors import require_count
 from dubito.core.model import Model, Start
 from dubito.core.posterior import NetworkPosterior
 from dubito.core.prior import NormalDensity
 from dubito.core.randomness import normal_like, stream
 from dubito.core.training import Training
 from dubito.likelihoods import Gaussian
-from dubito.methods.ensembles.ensemble import check_members, member_model, mixture
+from dubito.methods.ensembles.ensemble import fit_members
 from dubito.methods.map import MAP, as_posterior
 from dubito.priors import FanIn, Normal
 
@@ -24,12 +25,14 @@ _AUTOMATIC = Normal(FanIn(gain=1.0, bias_std=0.5))
 
 @dataclass(frozen=True, kw_only=True)
 class Anchored(Training):
+    """What ensembles with anchors share."""
+
     members: int = 5
     reinitialize: bool | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_members(self.members)
+        require_count("members", self.members)
 
     @property
     def trainer(self) -> MAP:
@@ -87,11 +90,16 @@ class AnchoredEnsemble(Anchored):
     """An ensemble whose members keep the prior's spread wherever the data say nothing.
 
     With `Gaussian(std)` and data in tensors, each member also fits its own noisy targets.
+
+    Args:
+        members: How many.
+        reinitialize: Whether they begin from fresh weights; by default only untrained ones do.
     """
 
     def fit(self, model: Model) -> NetworkPosterior:
         start, _ = self.anchors(model, self.members)
         if not has_known_noise(model):
             return as_posterior(self.trainer.settle(start))
-        models = (with_noisy_targets(member_model(start, k)) for k in range(self.members))
-        return mixture(start.model, map(self.trainer.fit, models))
+        return fit_members(
+            start, self.members, lambda own, _: self.trainer.fit(with_noisy_targets(own))
+        )

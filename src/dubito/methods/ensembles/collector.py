@@ -7,7 +7,7 @@ from typing import Any, final
 import torch
 from torch import Tensor, nn
 
-from dubito.core.errors import check_count
+from dubito.core.errors import require_count
 from dubito.core.weights import Weight
 from dubito.methods.ensembles.moments import Moments
 
@@ -16,9 +16,14 @@ from dubito.methods.ensembles.moments import Moments
 class SWAGCollector:
     """Call `step` after each of the optimiser's steps, and then fit `SWAG(collected=collector)`.
 
-    From step `start` on it records the trainable weights once in `every` steps. It holds `rank` + 2
-    copies of them, on the CPU. Keep the learning rate from falling to zero meanwhile, or the
-    weights stand still and the posterior is a point.
+    It holds `rank` + 2 copies of the trainable weights, on the CPU. Keep the learning rate from
+    falling to zero meanwhile, or the weights stand still and the posterior is a point.
+
+    Args:
+        network: The one that your loop trains.
+        start: Steps to pass over before the first record.
+        every: Steps from one record to the next.
+        rank: Of the covariance, beside its diagonal.
     """
 
     def __init__(
@@ -26,9 +31,9 @@ class SWAGCollector:
     ) -> None:
         if not isinstance(network, nn.Module):
             raise TypeError(f"The network must be a torch.nn.Module, got {type(network).__name__}.")
-        check_count("start", start, least=0)
-        check_count("every", every)
-        check_count("rank", rank, least=2)
+        require_count("start", start, least=0)
+        require_count("every", every)
+        require_count("rank", rank, least=2)
         self.network, self.start, self.every, self.steps = network, start, every, 0
         trainable = {name: p for name, p in network.named_parameters() if p.requires_grad}
         if not trainable:
@@ -57,9 +62,11 @@ class SWAGCollector:
         self._moments.add(torch.cat([part.to(self._moments.mean) for part in parts]))
 
     def state_dict(self) -> dict[str, Any]:
+        """The count of steps and the moments, to keep with your own checkpoint."""
         return {"steps": self.steps, "moments": [tensor.clone() for tensor in self._moments.state]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a `state_dict`."""
         if (shape := state["moments"][-1].shape) != self._moments.kept.shape:
             raise ValueError(
                 f"The state has rank and size {tuple(shape)}, and this collector "

@@ -1,31 +1,37 @@
 """Several fits from different starting points (Lakshminarayanan et al. 2017)."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import final
 
 import torch
 
 from dubito.core.data import Data
-from dubito.core.errors import check_count
+from dubito.core.errors import require_count
 from dubito.core.method import Method
 from dubito.core.model import Model, Start
 from dubito.core.network import pick
 from dubito.core.posterior import MixedPosterior, NetworkPosterior, Posterior
 from dubito.core.prior import NormalDensity
 from dubito.core.randomness import borrowed_global_state, derive, stream
+from dubito.core.team import Team
 from dubito.methods.map import MAP, as_posterior
 
 
 @final
 @dataclass(frozen=True)
 class Ensemble(Method):
-    """An even mixture of `members` fits of `method`. `epochs` and `batch_size` are passed to it.
+    """An even mixture of several fits of one method.
 
-    Members are drawn afresh where the network is untrained, and start from perturbed copies
-    elsewhere; `reinitialize` decides that outright. With `bagging` each member sees its own
-    bootstrap sample of the rows.
+    Args:
+        method: What fits each member.
+        members: How many.
+        epochs: Passed on to `method`.
+        batch_size: Passed on to `method`.
+        reinitialize: Whether members begin from fresh weights. By default they do where the network
+            is untrained, and begin from perturbed copies elsewhere.
+        bagging: Whether each member sees its own bootstrap sample of the rows.
     """
 
     method: Method = MAP()  # noqa: RUF009 (it is frozen)
@@ -39,7 +45,7 @@ class Ensemble(Method):
     def __post_init__(self) -> None:
         if not isinstance(self.method, Method):
             raise TypeError(f"Ensemble takes a method, got {self.method!r}. Did you mean members=?")
-        check_members(self.members)
+        require_count("members", self.members)
         self._member_method()
 
     def _member_method(self) -> Method:
@@ -60,16 +66,12 @@ class Ensemble(Method):
         if isinstance(method, MAP) and not self.bagging:
             return as_posterior(method.settle(start))
 
-        def fit_member(own: Model) -> Posterior:
+        def fit_member(own: Model, _: int) -> Posterior:
             if self.bagging:
                 own = own.replace(data=resampled(own.data, stream(own.seed, "bag")))
-            with borrowed_global_state(derive(own.seed, "global"), own.network.device):
-                return method.fit(own)
+            return method.fit(own)
 
-        parts = start.divide(
-            lambda part: [fit_member(member_model(part, k)) for k in range(len(part.theta))]
-        )
-        return mixture(start.model, (member for part in parts for member in part))
+        return fit_members(start, self.members, fit_member)
 
 
 def resampled(data: Data, generator: torch.Generator) -> Data:
@@ -82,19 +84,22 @@ def resampled(data: Data, generator: torch.Generator) -> Data:
     return bag
 
 
-def check_members(members: int) -> None:
-    check_count("members", 0 if members is None else members)
+def fit_members(start: Start, count: int, fit: Callable[[Model, int], Posterior]) -> MixedPosterior:
+    """Fit the first `count` members one by one, each in one of the processes. `fit` takes the
+    member's model, which begins at its starting point, and its number."""
+    model = start.model
 
+    def fit_member(member: int) -> Posterior:
+        own, prior = slice(member, member + 1), model.prior
+        if isinstance(prior, NormalDensity) and len(prior.mean) > 1:
+            prior = dataclasses.replace(prior, mean=prior.mean[own])
+        begun = Start(model, start.theta[own], pick(start.statistics, own), start.fresh)
+        seed = derive(model.seed, "member", member)
+        with borrowed_global_state(derive(seed, "global"), model.network.device):
+            return fit(model.replace(prior=prior, seed=seed, begun=begun, team=Team()), member)
 
-def member_model(start: Start, member: int) -> Model:
-    """The model for one member, which begins at that member's starting point."""
-    model, own = start.model, slice(member, member + 1)
-    prior = model.prior
-    if isinstance(prior, NormalDensity) and len(prior.mean) > 1:
-        prior = dataclasses.replace(prior, mean=prior.mean[own])
-    begun = Start(model, start.theta[own], pick(start.statistics, own), start.fresh)
-    seed = derive(model.seed, "member", start.first + member)
-    return model.replace(prior=prior, seed=seed, begun=begun)
+    parts = model.team.divide(count, lambda own: list(map(fit_member, own)), model.network)
+    return mixture(model, [member for part in parts for member in part])
 
 
 def mixture(model: Model, posteriors: Iterable[Posterior]) -> MixedPosterior:

@@ -7,7 +7,7 @@ from typing import final
 import torch
 from torch import Tensor
 
-from dubito.core.errors import check_positive
+from dubito.core.errors import check_positive, require_count
 from dubito.core.inputs import Inputs
 from dubito.core.model import Model, Start
 from dubito.core.network import Network
@@ -15,7 +15,7 @@ from dubito.core.posterior import NetworkPosterior
 from dubito.core.randomness import derive, normal_like, stream
 from dubito.core.storage import saved
 from dubito.core.training import Step, Training
-from dubito.methods.ensembles.ensemble import check_members, mixture
+from dubito.methods.ensembles.ensemble import mixture
 from dubito.methods.joint import JointTraining, bound_for_backward, train_jointly
 from dubito.methods.rescaled import Factors, RescaledPosterior, along, rescaled
 
@@ -25,8 +25,13 @@ from dubito.methods.rescaled import Factors, RescaledPosterior, along, rescaled
 class RankOne(Training):
     """Each matrix is W ∘ r sᵀ, with one W and a mixture of `members` Gaussians over r and s.
 
-    r and s have the prior N(1, `factor_std`²), and the model's prior is on W. The members take
-    turns at the batches, so an epoch costs about what a single network's does.
+    The model's prior is on W. The members take turns at the batches, so an epoch costs about what
+    a single network's does.
+
+    Args:
+        members: How many.
+        factor_std: r and s have the prior N(1, `factor_std`²).
+        reinitialize: Whether W begins from fresh weights; by default only untrained ones do.
     """
 
     members: int = 4
@@ -35,7 +40,7 @@ class RankOne(Training):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_members(self.members)
+        require_count("members", self.members)
         check_positive("factor_std", self.factor_std)
 
     def fit(self, model: Model) -> NetworkPosterior:

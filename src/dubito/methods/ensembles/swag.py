@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dubito.core.errors import check_count
+from dubito.core.errors import require_count
 from dubito.core.model import Model, Start
 from dubito.core.training import Adam, Step, Training
 from dubito.methods.ensembles.collector import SWAGCollector
@@ -24,10 +24,14 @@ _RECORDS = 4  # of the mean and variances, for each vector that is kept
 @final
 @dataclass(frozen=True, kw_only=True)
 class SWAG(Training):
-    """Trains with the learning rate held level, and fits a diagonal plus `rank` to the path.
+    """Stochastic weight averaging, Gaussian: trains with a learning rate that ends constant, and
+    fits a Gaussian to the end of the path.
 
-    With `collected` it trains nothing, and takes the moments from your own loop. Batch norm's
-    statistics are computed afresh for each of `draws` draws.
+    Args:
+        rank: Of the covariance, beside its diagonal.
+        draws: For a network with batch norm, the fixed draws whose statistics are computed afresh.
+        collected: Moments from your own loop. Nothing is then trained.
+        reinitialize: Whether training begins from fresh weights; by default only untrained ones do.
     """
 
     rank: int = 20
@@ -37,8 +41,8 @@ class SWAG(Training):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_count("rank", self.rank, least=2)
-        check_count("draws", self.draws)
+        require_count("rank", self.rank, least=2)
+        require_count("draws", self.draws)
         if not isinstance(self.collected, SWAGCollector | None):
             raise TypeError(f"collected must be a SWAGCollector, got {self.collected!r}.")
 

@@ -16,7 +16,7 @@ from dubito.core.posterior import DrawsPosterior, NetworkPosterior
 from dubito.core.storage import saved
 from dubito.core.training import Step
 from dubito.methods.ensembles.anchored import Anchored, with_noisy_targets
-from dubito.methods.ensembles.ensemble import member_model, mixture
+from dubito.methods.ensembles.ensemble import fit_members
 from dubito.methods.joint import JointTraining, bound_for_backward, train_jointly
 
 _STORED_VALUES = 2**24  # of the offsets of all training rows
@@ -64,6 +64,10 @@ class NTKEnsemble(Anchored):
 
     A network's random start has only the last layer's share of the tangent kernel as its
     covariance, and the function adds the other layers' share. It is no part of `sample_weights`.
+
+    Args:
+        members: How many.
+        reinitialize: Whether they begin from fresh weights; by default only untrained ones do.
     """
 
     def fit(self, model: Model) -> NetworkPosterior:
@@ -76,11 +80,12 @@ class NTKEnsemble(Anchored):
         for weight in network.layout:
             if weight.name in last | biases:
                 directions[:, weight.span] = 0
-        origins, members = model.split(start.theta)[0], []
-        for k, direction in enumerate(directions):
-            tangent = Tangent(network, origins[k], direction)
-            members.append(self._train(with_noisy_targets(member_model(start, k)), tangent))
-        return mixture(start.model, members)
+        origins = model.split(start.theta)[0]
+
+        def fit_member(own: Model, k: int) -> TangentPosterior:
+            return self._train(with_noisy_targets(own), Tangent(network, origins[k], directions[k]))
+
+        return fit_members(start, self.members, fit_member)
 
     def _train(self, model: Model, tangent: Tangent) -> TangentPosterior:
         network, tables = model.network, _Offsets(model, tangent)
