@@ -115,12 +115,15 @@ class Chains(ABC):
         return torch.full_like(self.start.theta, value)
 
     def run(
-        self, step: Step, state: Any, steps: int, draws: int = 0, spacing: int | None = None
+        self, step: Step, state: Any, steps: int, kept: Tensor | int = 0, spacing: int | None = None
     ) -> Tensor:
-        """Give `state.position` (chains, draws, size) at evenly spaced steps, up to the last."""
+        """Give `state.position` (chains, draws, size) at evenly spaced steps, up to the last.
+        `kept` is the tensor to fill, or the number of draws."""
         position = state.position
+        if not isinstance(kept, Tensor):
+            kept = position.new_zeros(len(position), kept, position.shape[1])
+        draws = kept.shape[1]
         spacing = spacing or max(1, steps // max(1, draws))
-        kept = position.new_zeros(len(position), draws, position.shape[1])
         thinning = Thinning(position, kept, steps - 1 - (draws - 1) * spacing, spacing)
         assert thinning.first >= 0
         stage = Stage(self.model.checkpoint, self.model.team, [*leaves(state), kept, self])

@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dubito.core.errors import check_count
-from dubito.core.model import Model, Start
+from dubito.core.errors import check_count, require_count
+from dubito.core.model import Start
 from dubito.core.training import default_batch_size
 from dubito.methods.sampling.adaptation import Guard, Metric
+from dubito.methods.sampling.budget import affordable_steps
 from dubito.methods.sampling.chains import Chains, Target, dot, open_chains
 from dubito.methods.sampling.posterior import ChainsPosterior, gather
 from dubito.methods.sampling.sampler import Sampler
@@ -97,8 +98,9 @@ class Cyclical(Sampler):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("epochs", "batch_size", "cycles"):
-            check_count(name, getattr(self, name))
+        check_count("epochs", self.epochs)
+        check_count("batch_size", self.batch_size)
+        require_count("cycles", self.cycles)
 
     @abstractmethod
     def dynamics(self, chains: Chains) -> tuple[Callable[..., None], Any]:
@@ -117,16 +119,17 @@ class Cyclical(Sampler):
         model = start.model
         batch_size = self.batch_size or model.data.batch_size or self.default_batch_size(start)
         batches = model.data.count_batches(batch_size)
-        epochs = self.epochs or math.ceil(_default_steps(model, batch_size, batches) / batches)
+        epochs = self.epochs or math.ceil(affordable_steps(model, batch_size) / batches)
         length = max(2, epochs * batches // self.cycles)
         length -= length % batches if length > batches else 0
         warmup = max(1, int(self.warmup * length))
         drawing = length - warmup
-        draws = min(math.ceil(self.count_draws(model) / self.cycles), drawing)
-        # The noise has cancelled best at the end of a pass.
-        spacing = drawing // draws // batches * batches or drawing // draws
+        count = min(self.count_draws(model), self.cycles * drawing)
+        kept = start.theta.new_zeros(len(start.theta), count, model.size)
+        spacing = drawing // math.ceil(count / self.cycles)
+        spacing = spacing // batches * batches or spacing  # the noise cancels at the end of a pass
 
-        kept, early, late = [], [], []
+        early, late = [], []
         with open_chains(type(self).__name__, start, self.cycles * length, batch_size) as chains:
             step, motion = self.dynamics(chains)
             state = State(
@@ -141,7 +144,7 @@ class Cyclical(Sampler):
                 pace=chains.number(0),
                 cooling=chains.number(1),
             )
-            for _ in range(self.cycles):
+            for cycle in range(self.cycles):
                 hot, cool = warmup // 2, warmup - warmup // 2
                 state.pace.fill_(self.hot_pace(batches))
                 state.cooling.fill_(1)
@@ -151,15 +154,8 @@ class Cyclical(Sampler):
                 chains.run(partial(step, tune=True), state, cool)
                 early.append(state.guard.collect())
                 state.pace.copy_(self.cold_pace(batches, state.stiffness.frequency()))
-                kept.append(chains.run(step, state, drawing, draws, spacing))
+                first, last = (count * each // self.cycles for each in (cycle, cycle + 1))
+                chains.run(step, state, drawing, kept[:, first:last], spacing)
                 late.append(state.guard.collect())
         divergences = (torch.stack(counts).sum(0) for counts in (late, early))
-        return gather(start, torch.cat(kept, 1), self.cycles * drawing, *divergences)
-
-
-def _default_steps(model: Model, batch_size: int, batches: int) -> int:
-    """What some seconds of a core buy, and at least a few passes."""
-    if model.fused is not None:
-        affordable = 10**11 // ((batch_size + 64) * (model.size + 200))
-        return max(4 * batches, min(affordable, max(50_000, 500 * batches)))
-    return max(2 * batches, 2000 if model.size < 10**5 else 1000 if model.size < 10**7 else 200)
+        return gather(start, kept, self.cycles * drawing, *divergences)

@@ -1,4 +1,4 @@
-"""Whether chains can be trusted, and leave-one-out scores. The statistics are ArviZ's."""
+"""Whether chains can be trusted. The statistics are ArviZ's."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -6,10 +6,7 @@ from dataclasses import dataclass
 from typing import Any, final
 
 import numpy as np
-import torch
 from torch import Tensor
-
-from dubito.core.errors import UnavailableError
 
 # Vehtari et al. (2021) ask 1.01 of one quantity. The largest of many passes that by chance alone.
 _MOST_R_HAT = 1.05
@@ -20,22 +17,37 @@ _LEAST_DRAWS = 8  # in a chain
 @final
 @dataclass(frozen=True)
 class Diagnostics:
-    """Of the worst prediction, unless said otherwise. Printing it gives the verdict."""
+    """Whether chains agree on their predictions. Printing it gives the verdict.
+
+    Attributes:
+        converged: Whether several chains agree, with enough effective draws and no divergence.
+        verdict: The same in words, with what to do.
+        r_hat: Rank-normalised and split, of the worst prediction.
+        effective_samples: In the bulk, of the worst prediction and all chains together.
+        tail_effective_samples: The same for its 5% and 95% quantiles.
+        median_effective_samples: In the bulk, of the typical prediction.
+        divergences: Steps that were undone after the warm-up.
+    """
 
     converged: bool
     verdict: str
-    r_hat: float  # rank-normalised and split
-    effective_samples: float  # in the bulk, of all chains together
+    r_hat: float
+    effective_samples: float
     tail_effective_samples: float
-    median_effective_samples: float  # of the typical prediction
-    divergences: int  # after the warm-up
+    median_effective_samples: float
+    divergences: int
 
     def __str__(self) -> str:
         return self.verdict
 
     @classmethod
     def of(
-        cls, values: Tensor, divergences: Tensor, record: Mapping[str, Tensor], where: str
+        cls,
+        values: Tensor,
+        divergences: Tensor,
+        record: Mapping[str, Tensor],
+        where: str,
+        temperature: float = 1.0,
     ) -> "Diagnostics":
         """From predictions (chains, draws, values) for `where`."""
         chains, draws, _ = values.shape
@@ -63,8 +75,8 @@ class Diagnostics:
             ]
         elif mixed:
             sentences = [f"The {chains} chains agree on {where} ({figures})."]
-        elif r_hat <= _MOST_R_HAT:
-            sentences = [f"The run is too short to judge ({figures}). Take more steps and draws."]
+        elif r_hat <= max(_MOST_R_HAT, 1 + 6 / draws):  # what few independent draws give by chance
+            sentences = [f"The run is too short to judge ({figures}). Take more steps and `draws`."]
         elif chains > 1 and _apart(varied):
             sentences = [
                 f"The chains have not converged: each is steady, but they disagree on {where} "
@@ -78,7 +90,7 @@ class Diagnostics:
                 "be in different modes too. Predictions may be useful, but are not the exact "
                 "posterior's. Take more steps."
             ]
-        sentences += _remarks(count, record)
+        sentences += _remarks(count, record, temperature)
         return cls(
             converged=mixed and chains > 1 and not count,
             verdict=" ".join(sentences),
@@ -90,7 +102,7 @@ class Diagnostics:
         )
 
 
-def _remarks(divergences: int, record: Mapping[str, Tensor]) -> Iterable[str]:
+def _remarks(divergences: int, record: Mapping[str, Tensor], temperature: float) -> Iterable[str]:
     adjusted = "acceptance" in record
     if divergences:
         remedy = "Raise `acceptance`" if adjusted else "Take shorter steps"
@@ -102,6 +114,8 @@ def _remarks(divergences: int, record: Mapping[str, Tensor]) -> Iterable[str]:
         yield f"{share:.0%} of the trajectories stopped at `max_depth`, which slows the mixing."
     if not adjusted:
         yield "This sampler has no Metropolis test, and these checks cannot see its steps' bias."
+    if temperature != 1:
+        yield f"The chains ran at `temperature` {temperature:.2g}, and the posterior's is 1."
 
 
 def _statistics() -> Any:
@@ -124,54 +138,3 @@ def _apart(values: np.ndarray) -> bool:
     together = _r_hat(values)
     alone = _r_hat(values[together.argmax()][:, None])
     return bool(together.max() > 1.2 and alone.max() < 1.1)
-
-
-@final
-@dataclass(frozen=True, eq=False)
-class LeaveOneOut:
-    """Pareto-smoothed importance sampling (Vehtari, Gelman and Gabry 2017), in nats."""
-
-    pointwise: Tensor  # (rows,): each row's log density under a fit to the others
-    pareto_k: Tensor  # (rows,)
-    unreliable: Tensor  # (rows,): where `pareto_k` is too high for this many draws
-    effective_parameters: float
-
-    @property
-    def total(self) -> float:
-        return float(self.pointwise.sum())
-
-    @property
-    def standard_error(self) -> float:
-        return float(self.pointwise.std()) * math.sqrt(len(self.pointwise))
-
-    def __str__(self) -> str:
-        text = f"Leave-one-out log density {self.total:.1f} ± {self.standard_error:.1f}."
-        if count := int(self.unreliable.sum()):
-            text += (
-                f" It is unreliable, and likely too high, for {count} of {len(self.pointwise)} "
-                "rows, which sway the fit too much. Score held-out rows instead."
-            )
-        return text
-
-    @classmethod
-    def of(cls, blocks: Iterable[Tensor]) -> "LeaveOneOut":
-        """From log likelihoods (chains, draws, some rows)."""
-        parts = []
-        for block in blocks:
-            if (draws := block[..., 0].numel()) < 25:
-                raise UnavailableError(f"Leave-one-out needs 25 draws, got {draws}. Keep more.")
-            parts += [_row_left_out(row) for row in block.movedim(2, 0).numpy()]
-        pointwise, pareto_k, parameters = torch.tensor(parts, dtype=torch.float64).T
-        limit = min(0.7, 1 - 1 / math.log10(draws))
-        return cls(pointwise, pareto_k, ~(pareto_k <= limit), float(parameters.sum()))
-
-
-def _row_left_out(values: np.ndarray) -> list[float]:
-    """The score, Pareto's k and the effective number of parameters."""
-    try:
-        with np.errstate(all="ignore"):
-            return [float(part) for part in _statistics().loo(values)]
-    except ValueError:  # The largest weights are equal: they have no tail, and need no smoothing.
-        score = math.log(values.size) - np.logaddexp.reduce(-values, axis=None)
-        fitted = np.logaddexp.reduce(values, axis=None) - math.log(values.size)
-        return [score, 0.0 if np.ptp(values) < 1 else math.inf, fitted - score]

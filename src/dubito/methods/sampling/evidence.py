@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dubito.core.checkpoints import Stage
-from dubito.core.errors import check_count
+from dubito.core.errors import require_count
 from dubito.core.model import Model, Start
 from dubito.core.posterior import Evidence
 from dubito.core.progress import progress_bar
@@ -36,9 +36,9 @@ class Annealing:
     leaps: int = 4
 
     def __post_init__(self) -> None:
-        check_count("particles", self.particles or 0, least=2)
-        check_count("steps", self.steps or 0)
-        check_count("leaps", self.leaps or 0)
+        require_count("particles", self.particles, least=2)
+        require_count("steps", self.steps)
+        require_count("leaps", self.leaps)
 
     def estimate(self, start: Start, automatic: bool) -> dict[str, Any]:
         """The fields `evidence` and `evidence_error` of a posterior. `automatic` says whether the

@@ -10,10 +10,11 @@ from torch import Tensor
 from dubito.core.errors import check_count, check_level
 from dubito.core.model import Start
 from dubito.methods.sampling.adjusted import DIVERGENT, Walk, sample_adjusted
+from dubito.methods.sampling.budget import affordable_gradients
 from dubito.methods.sampling.chains import Chains, Target, dot
 from dubito.methods.sampling.isokinetic import Point, Velocity, integrate
 from dubito.methods.sampling.posterior import ChainsPosterior
-from dubito.methods.sampling.sampler import Sampler, affordable_gradients
+from dubito.methods.sampling.sampler import Sampler
 
 
 @final
@@ -37,16 +38,20 @@ class HMC(Sampler):
         check_count("leaps", self.leaps)
         check_level("acceptance", self.acceptance)
 
+    @property
+    def exact(self) -> bool:
+        return True
+
     def sample(self, start: Start) -> ChainsPosterior:
         model = start.model
-        budget = 10 * affordable_gradients(model)
-        leaps = self.leaps or min(100, max(8, min(model.size, budget // 200)))
+        budget = affordable_gradients(model, effort=10)
+        leaps = self.leaps or min(100, max(min(8, budget // 20), min(model.size, budget // 200)))
         return sample_adjusted(
             type(self).__name__,
             start,
             partial(Trajectory.starting, leaps=leaps),
             leap,
-            steps=self.steps or min(2000, max(100, budget // leaps)),
+            steps=self.steps or min(2000, max(20, budget // leaps)),
             warmup=self.warmup,
             draws=self.count_draws(model),
             acceptance=self.acceptance,

@@ -11,11 +11,12 @@ from dubito.core.errors import check_choice, check_count, check_level, check_pos
 from dubito.core.model import Start
 from dubito.methods.sampling.adaptation import EnergyTuner, Guard, Metric, Secant
 from dubito.methods.sampling.adjusted import sample_adjusted
+from dubito.methods.sampling.budget import affordable_gradients
 from dubito.methods.sampling.chains import Target, open_chains
 from dubito.methods.sampling.hmc import Trajectory, leap
 from dubito.methods.sampling.isokinetic import INTEGRATORS, Point, Velocity, integrate
 from dubito.methods.sampling.posterior import ChainsPosterior, gather
-from dubito.methods.sampling.sampler import Sampler, affordable_gradients
+from dubito.methods.sampling.sampler import Sampler
 
 
 @final
@@ -57,11 +58,16 @@ class Microcanonical(Sampler):
                 f"preconditioning must be from -0.5 to 0, got {self.preconditioning!r}."
             )
 
+    @property
+    def exact(self) -> bool:
+        return self.adjusted
+
     def sample(self, start: Start) -> ChainsPosterior:
         model, size = start.model, start.model.size
-        steps = self.steps or (4 if self.adjusted else 1) * affordable_gradients(model)
+        steps = self.steps or affordable_gradients(model, effort=4 if self.adjusted else 1)
         decoherence = self.decoherence or min(100, max(10, 3 * math.sqrt(size)))
         if self.adjusted:
+            decoherence = self.decoherence or min(decoherence, max(1, steps / 20))
             return sample_adjusted(
                 type(self).__name__,
                 start,

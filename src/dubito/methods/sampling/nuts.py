@@ -15,11 +15,12 @@ from torch import Tensor
 from dubito.core.errors import check_count, check_level
 from dubito.core.model import Start
 from dubito.methods.sampling.adjusted import DIVERGENT, Walk, sample_adjusted
+from dubito.methods.sampling.budget import affordable_gradients
 from dubito.methods.sampling.chains import Chains, Target, dot, runs_compiled
 from dubito.methods.sampling.hmc import leapfrog
 from dubito.methods.sampling.isokinetic import Point
 from dubito.methods.sampling.posterior import ChainsPosterior
-from dubito.methods.sampling.sampler import Sampler, affordable_gradients
+from dubito.methods.sampling.sampler import Sampler
 
 _NO_WEIGHT = -1e30  # in logs
 _DEEPEST = 15
@@ -48,10 +49,14 @@ class NUTS(Sampler):
             raise ValueError(f"max_depth can be {_DEEPEST} at most, got {self.max_depth}.")
         check_level("acceptance", self.acceptance)
 
+    @property
+    def exact(self) -> bool:
+        return True
+
     def sample(self, start: Start) -> ChainsPosterior:
-        budget = (25 if runs_compiled(start.model) else 8) * affordable_gradients(start.model)
-        steps = min(1000, max(100, budget // 64))
-        depth = round(math.log2(budget / steps))
+        budget = affordable_gradients(start.model, effort=25 if runs_compiled(start.model) else 8)
+        steps = min(1000, max(20, min(100, budget // 8), budget // 64))
+        depth = max(2, round(math.log2(budget / steps)))
         return sample_adjusted(
             type(self).__name__,
             start,

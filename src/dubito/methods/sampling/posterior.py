@@ -16,7 +16,8 @@ from dubito.core.inputs import Inputs
 from dubito.core.model import Model, Start
 from dubito.core.posterior import DrawsPosterior, Evidence
 from dubito.core.storage import saved
-from dubito.methods.sampling.diagnostics import Diagnostics, LeaveOneOut
+from dubito.methods.sampling.diagnostics import Diagnostics
+from dubito.methods.sampling.leave_one_out import LeaveOneOut
 from dubito.methods.sampling.smoothing import smoothed
 
 _WATCHED_ROWS = 32
@@ -38,6 +39,7 @@ class ChainsPosterior(DrawsPosterior):
     evidence: Evidence | None = None
     evidence_error: float | None = None  # its standard error
     smooth: bool = False  # whether the predictive density fills the gaps between draws
+    temperature: float = 1.0  # which divided the log likelihood
 
     def forecaster(self, draws: int) -> Callable[[Inputs], Forecast]:
         plain = super().forecaster(draws)
@@ -54,13 +56,13 @@ class ChainsPosterior(DrawsPosterior):
     def diagnostics(self, x: Any = None) -> Diagnostics:
         """Whether the chains agree on their predictions: for inputs x, or else for a few of the
         training rows. Weights would not do, since many sets of them give one function."""
-        values = self._by_chain(self._predictions(x))
+        values = self._by_chain(self._predictions(x)).double()
         where = "some of the training rows" if x is None else "these inputs"
-        return Diagnostics.of(values, self.divergences, self.record, where)
+        return Diagnostics.of(values, self.divergences, self.record, where, self.temperature)
 
     def leave_one_out(self, data: Any) -> LeaveOneOut:
-        """How well each row would be predicted by a fit without it. Give the training data."""
-        return LeaveOneOut.of(self._by_chain(each) for each in self._log_likelihoods(data))
+        """How well each row would be predicted by a fit without it. Give training rows."""
+        return LeaveOneOut.of(self._log_likelihoods(data), self.temperature)
 
     def to_arviz(self, data: Any = None) -> Any:
         """The draws as ArviZ's `DataTree`, with each row's log likelihood if given the data."""
@@ -76,15 +78,14 @@ class ChainsPosterior(DrawsPosterior):
         groups = {"posterior": posterior}
         if data is not None:
             groups["log_likelihood"] = {"y": torch.cat(list(self._log_likelihoods(data)), 1)}
-        return from_dict(
-            {
-                group: {name: self._by_chain(draws).numpy() for name, draws in values.items()}
-                for group, values in groups.items()
-            }
-        )
+
+        def array(draws: Tensor) -> Any:  # a copy, and never bfloat16, which NumPy lacks
+            return self._by_chain(draws).to(self.theta.dtype, copy=True).numpy()
+
+        return from_dict({g: {name: array(v) for name, v in groups[g].items()} for g in groups})
 
     def _by_chain(self, values: Tensor) -> Tensor:
-        return values.unflatten(0, (self.chains, -1)).cpu().double()
+        return values.unflatten(0, (self.chains, -1)).cpu()
 
     def _split(self) -> tuple[Tensor, Tensor]:
         return self.theta[:, : self.network.size], self.theta[:, self.network.size :]
@@ -165,7 +166,7 @@ def gather(
 ) -> ChainsPosterior:
     """From draws (chains, count, size) that took `steps` steps. A stuck chain is an error."""
     worst = int(divergences.max())
-    if worst > steps / 2 or not draws.isfinite().all():
+    if worst > steps / 2 or not draws.sum().isfinite():
         raise ValueError(
             f"A chain diverged at {worst} of its {steps} steps after the warm-up: the log "
             "posterior or its gradient is not finite there, or the warm-up was too short. Scale "

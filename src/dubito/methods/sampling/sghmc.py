@@ -5,8 +5,9 @@ makes its variance too large by a share of about w⁴ / 24c. The friction suits 
 and stiff ones are f times as fast (see `Stiffness`), so their excess is f w³ / 24.
 """
 
+import dataclasses
 from dataclasses import dataclass
-from typing import final
+from typing import Self, final
 
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from dubito.core.errors import check_level, check_positive
 from dubito.methods.sampling.chains import Chains, Step, Target
 from dubito.methods.sampling.cycles import Cyclical, State
 
+_STEP_SIZE = 0.7
 _WIDEST_ANGLE = 0.25  # radians a step; beyond it the integrator's own error passes 2%
 
 
@@ -24,11 +26,12 @@ class SGHMC(Cyclical):
 
     Args:
         step_size: While drawing, the radians by which a chain swings in one epoch, where weights
-            are uncorrelated. Variances come out too large by about step_size³ / 24.
+            are uncorrelated. Variances come out too large by about step_size³ / 24. By
+            default it is 0.7, and as much larger as the default temperature is lower.
         exploration: The radians by which stiff directions swing in one step, as a cycle begins.
     """
 
-    step_size: float = 0.7
+    step_size: float | None = None
     exploration: float = 0.3
 
     def __post_init__(self) -> None:
@@ -36,14 +39,22 @@ class SGHMC(Cyclical):
         check_positive("step_size", self.step_size)
         check_level("exploration", self.exploration)
 
+    def cooled(self, temperature: float) -> Self:
+        """So large a network gets few passes, and would hardly move from one draw to the next."""
+        step_size = self.step_size or _STEP_SIZE / temperature
+        return dataclasses.replace(self, temperature=temperature, step_size=step_size)
+
+    def _angle(self, batches: int) -> float:
+        return (self.step_size or _STEP_SIZE) / batches
+
     def dynamics(self, chains: Chains) -> tuple[Step, Tensor]:
         return _step, chains.vector()
 
     def hot_pace(self, batches: int) -> float:
-        return max(self.exploration, min(_WIDEST_ANGLE, self.step_size / batches))
+        return max(self.exploration, min(_WIDEST_ANGLE, self._angle(batches)))
 
     def cold_pace(self, batches: int, frequency: Tensor) -> Tensor:
-        return (self.step_size / batches * frequency ** (-1 / 3)).clamp_max(_WIDEST_ANGLE)
+        return (self._angle(batches) * frequency ** (-1 / 3)).clamp_max(_WIDEST_ANGLE)
 
 
 def _step(target: Target, state: State, tune: bool = False) -> None:

@@ -7,7 +7,7 @@ In both a step of time h takes a direction of curvature c a share h c of the way
 import dataclasses
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, final
+from typing import NamedTuple, Self, final
 
 from torch import Tensor
 
@@ -89,6 +89,9 @@ class ConstantSGD(Cyclical):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_positive("step_size", self.step_size)
+
+    def cooled(self, temperature: float) -> Self:
+        return self  # its step size does that
 
     def sample(self, start: Start) -> ChainsPosterior:
         factor = self.step_size or min(1.0, 2000 / start.model.size)

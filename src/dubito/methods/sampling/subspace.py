@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dubito.core.data import Batch
-from dubito.core.errors import check_choice, check_count, check_positive
+from dubito.core.errors import check_choice, check_count, require_count
 from dubito.core.method import Method
 from dubito.core.model import Model, Start
 from dubito.core.network import Statistics, pick
@@ -17,9 +17,11 @@ from dubito.core.randomness import normal_like
 from dubito.methods.ensembles.moments import refreshed_statistics
 from dubito.methods.ensembles.swag import SWAG
 from dubito.methods.map import MAP
+from dubito.methods.sampling.budget import suits_whole_gradients
 from dubito.methods.sampling.microcanonical import Microcanonical
 from dubito.methods.sampling.posterior import ChainsPosterior, monitored
 from dubito.methods.sampling.sampler import Sampler
+from dubito.methods.sampling.sghmc import SGHMC
 
 Directions = Literal["path", "random"]
 _MOST_VALUES = 2**30  # in the basis
@@ -28,36 +30,36 @@ _MOST_VALUES = 2**30  # in the basis
 @final
 @dataclass(frozen=True)
 class Subspace(Method):
-    """Trains, and then samples the posterior on a plane through the result. The likelihood's
-    noise is sampled too. A plane holds only part of the doubt, so calibrate afterwards.
+    """Trains, and then samples the posterior along a few directions through the result, and the
+    likelihood's noise. They hold only part of the doubt, so calibrate afterwards.
 
     Args:
-        sampler: Any sampler. Its `start` is not used.
-        rank: The plane's dimension, at most the number of uncertain weights.
+        sampler: Any sampler; its `start` is not used. By default `Microcanonical()`, or `SGHMC()`
+            where gradients of all the rows are too costly. A high `temperature` widens the result.
+        rank: How many directions, at most the number of uncertain weights.
         directions: "path" for the principal directions of the end of training, or "random".
-        epochs, batch_size, reinitialize: For training.
-        temperature: Divides the log likelihood. Above one it widens the posterior.
+        epochs: Of training.
+        batch_size: In training.
+        reinitialize: Whether training begins from fresh weights; by default only untrained ones do.
     """
 
-    sampler: Sampler = Microcanonical()  # noqa: RUF009 (it is frozen)
+    sampler: Sampler | None = None
     rank: int = 20
     _: KW_ONLY
     directions: Directions = "path"
     epochs: int | None = None
     batch_size: int | None = None
     reinitialize: bool | None = None
-    temperature: float = 1.0
 
     def __post_init__(self) -> None:
-        if not isinstance(self.sampler, Sampler):
+        if not isinstance(self.sampler, Sampler | None):
             raise TypeError(f"Subspace takes a sampler, such as NUTS(); got {self.sampler!r}.")
-        if self.sampler.evidence is not None:
-            raise ValueError("A plane chosen from the data has no evidence. Leave `evidence` out.")
-        check_count("rank", self.rank or 0)
+        if self.sampler and self.sampler.evidence:
+            raise ValueError("Directions chosen from the data give no evidence. Leave it out.")
+        require_count("rank", self.rank)
         check_choice("directions", self.directions, get_args(Directions))
         check_count("epochs", self.epochs)
         check_count("batch_size", self.batch_size)
-        check_positive("temperature", self.temperature)
 
     def fit(self, model: Model) -> ChainsPosterior:
         rank = min(self.rank, model.network.size)
@@ -66,14 +68,15 @@ class Subspace(Method):
                 f"{rank} directions among {model.size:,} parameters are too many to hold. "
                 "Lower `rank`, or give uncertain= to fit."
             )
-        sampler = dataclasses.replace(self.sampler, draws=self.sampler.count_draws(model))
+        draws = (self.sampler or Microcanonical()).count_draws(model)
         start = model.start(1, self.reinitialize)
         point, spanning = (self._path if self.directions == "path" else self._random)(start, rank)
-        whole = point.model.replace(temperature=model.temperature * self.temperature)
+        whole, noise = point.model, torch.eye(point.model.likelihood.noise_size).to(spanning)
         shared = {field.name: getattr(whole, field.name) for field in dataclasses.fields(Model)}
-        plane = _Plane(
-            **shared, whole=whole, center=point.theta, basis=_orthonormal(spanning, rank)
-        )
+        basis = torch.block_diag(_orthonormal(spanning, rank), noise)
+        plane = _Plane(**shared, untempered=whole, center=point.theta, basis=basis)
+        sampler = self.sampler or (Microcanonical() if suits_whole_gradients(plane) else SGHMC())
+        sampler = dataclasses.replace(sampler, draws=draws)
         # Chains begin a little apart: by about the least spread that the rows could leave.
         offsets = point.theta.new_empty(sampler.chains, plane.size)
         offsets = normal_like(offsets, model.generator("plane")) * 0.01 / model.data.rows**0.5
@@ -107,21 +110,24 @@ class _Plane(Model):
     """A model's posterior given that its weights lie on a plane. The parameters are coordinates
     along the basis, and then changes of the noise."""
 
-    whole: Model
+    untempered: Model
     center: Tensor  # (1, whole.size)
-    basis: Tensor  # (rank, network.size)
+    basis: Tensor  # (size, whole.size)
+
+    @cached_property
+    def whole(self) -> Model:
+        return self.untempered.replace(temperature=self.temperature)
 
     @cached_property
     def size(self) -> int:
-        return len(self.basis) + self.likelihood.noise_size
+        return len(self.basis)
 
     @cached_property
     def plain_layers(self) -> None:
         return None
 
     def lift(self, theta: Tensor) -> Tensor:
-        rank = len(self.basis)
-        return torch.cat([theta[:, :rank] @ self.basis, theta[:, rank:]], 1).add_(self.center)
+        return torch.addmm(self.center, theta, self.basis)
 
     def value_and_grad(
         self,
@@ -131,13 +137,11 @@ class _Plane(Model):
         training: bool = False,
     ) -> tuple[Tensor, Tensor]:
         value, grad = self.whole.value_and_grad(self.lift(theta), batch, statistics, training)
-        weights, noise = self.split(grad)
-        return value, torch.cat([weights @ self.basis.T, noise], 1)
+        return value, grad @ self.basis.T
 
     def prior_curvature(self, theta: Tensor) -> Tensor:
         return self._curvature.expand_as(theta)
 
     @cached_property
     def _curvature(self) -> Tensor:
-        weights, noise = self.split(self.whole.prior_curvature(self.center))
-        return torch.cat([weights @ self.basis.square().T, noise], 1)
+        return self.whole.prior_curvature(self.center) @ self.basis.square().T

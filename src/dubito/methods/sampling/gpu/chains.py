@@ -69,7 +69,7 @@ class KernelChains(Chains):
         self._likelihood = likelihood_source(layers, head, model.size, tile)
         self._scales = [0.0 if v is None else float(v[0]) for v in (head.std, head.floor)]
 
-        x = model.network.prepare(data.whole.x).reshape(data.rows, -1)
+        x = model.network.matrix(data.whole.x)
         counts = x.new_ones(data.rows) if data.whole.weights is None else data.whole.weights
         table = torch.cat([y.T.to(x), model.scale(None) * counts[None].to(x), x.T])
         padding = 0, -data.rows % tile, 0, padded(x.shape[1]) - x.shape[1]
@@ -112,7 +112,7 @@ class KernelChains(Chains):
             _compiled(self._likelihood + source)[(len(packed),)](
                 *(packed, joined, self._prior, self._keys, draws if draws.numel() else packed),
                 *(self._table, self._table.shape[1], *self._scales, steps.start, steps.stop),
-                *(thinning.first, thinning.spacing, draws.shape[1]),
+                *(thinning.first, thinning.spacing, draws.stride(0) // size),
                 num_warps=_WARPS,
             )
         results = *packed[..., :size].unbind(1), *joined.split(1, 1)
