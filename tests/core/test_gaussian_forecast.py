@@ -5,7 +5,7 @@ from scipy import special, stats
 
 from dubito import likelihoods
 from dubito.core.forecast import entropy
-from dubito.core.gaussian_forecast import GaussianOutputs, log_mean_sigmoid
+from dubito.core.gaussian_forecast import GaussianLabelsForecast, GaussianOutputs, log_mean_sigmoid
 from dubito.core.randomness import stream
 
 NO_NOISE = torch.empty(1, 0, dtype=torch.float64)
@@ -78,3 +78,16 @@ def test_student_noise_matches_the_convolution(std):
     density = (stats.t.pdf(y.numpy() - std * z, 8, scale=0.3) * stats.norm.pdf(z)).sum(0) / 1000
     np.testing.assert_allclose(forecast.log_prob(y), np.log(density), atol=0.05)
     torch.testing.assert_close(forecast.summary.epistemic, outputs.variance)
+
+
+def test_the_split_of_uncertainty_survives_single_precision_on_confident_rows():
+    generator = torch.Generator().manual_seed(0)
+    mean = 150 * torch.randn(5000, 3, generator=generator)
+    root = 17 * torch.randn(3, 5000, 3, generator=generator)
+    mean[0], root[:, 0] = torch.tensor([4.0, 4.0, 0.0]), 0  # two leaders
+    single, double = (
+        GaussianLabelsForecast(GaussianOutputs(m, r.square().sum(0), None, r)).summary
+        for m, r in ((mean, root), (mean.double(), root.double()))
+    )
+    torch.testing.assert_close(single.epistemic.double(), double.epistemic, atol=2e-5, rtol=0)
+    torch.testing.assert_close(single.center[0], mean[0].log_softmax(0), atol=2e-3, rtol=0)

@@ -14,9 +14,12 @@ from dubito.core.distributions import Bell, Distribution, Labels, pick_labels
 from dubito.core.errors import UnavailableError
 from dubito.core.forecast import DerivedForecast, DrawsForecast, Forecast, Summary, entropy
 from dubito.core.randomness import stream
+from dubito.core.softmax import log_softmax
 
 NODES = 64  # fixed draws that stand in for an integral over the outputs
 _CHUNK_VALUES = 2**18  # of nodes at a time, to stay in cache
+_FEW_CLASSES = 32
+_LEAST_LOG = -60.0  # smaller values would soon be denormal numbers, which are very slow
 _BLUR = 0.3  # share of a location's standard deviation that widens each node instead
 # sigmoid(x) is within 5e-5 of the sum of weight * Phi(slope * x) (Monahan and Stefanski 1992).
 _PROBITS = ((0.252201578, 0.907930837), (0.585225059, 0.577787276), (0.162573363, 0.364037729))
@@ -96,11 +99,12 @@ def log_mean_sigmoid(mean: Tensor, variance: Tensor) -> Tensor:
     """
     tilt = mean + variance / 2
     center = tilt.abs() - variance / 2
-    terms = [
-        torch.special.log_ndtr(center * (variance + slope**-2).rsqrt()) + math.log(weight)
-        for weight, slope in _PROBITS
-    ]
-    return terms[0].logaddexp(terms[1]).logaddexp(terms[2]) + tilt.clamp_max(0)
+    scales = torch.stack([variance + slope**-2 for _, slope in _PROBITS]).rsqrt()
+    terms = torch.special.log_ndtr(center * scales)
+    # The last term is the largest where the argument is negative, and near it elsewhere.
+    shares = (terms[:-1] - terms[-1]).exp()
+    (first, _), (second, _), (last, _) = _PROBITS
+    return terms[-1] + (first * shares[0] + second * shares[1] + last).log() + tilt.clamp_max(0)
 
 
 def _summarize_labels(mean: Tensor, variance: Tensor, root: Tensor | None) -> Summary:
@@ -108,24 +112,34 @@ def _summarize_labels(mean: Tensor, variance: Tensor, root: Tensor | None) -> Su
     log-sum-exp of the others). Nodes give that margin's two moments and the integral is then done
     as if it were normal, which reaches tails that no few draws do, and is exact for two classes."""
     logits = _nodes(mean, variance, root)
-    top, leader = logits.max(-1, keepdim=True)
+    if mean.shape[-1] < _FEW_CLASSES:  # sums over them are vectorised only if they come first
+        logits, mean = logits.mT.contiguous().mT, mean.T.contiguous().T
+    top = logits.amax(-1, keepdim=True)
     shifted = logits - top
-    odds = shifted.clamp_min(-60).exp_()  # smaller ones would be slow denormals
-    total = odds.sum(-1, keepdim=True)
-    # The leader's rivals may vanish beside it, so they are summed on their own scale.
-    rivals = shifted.scatter(-1, leader, -torch.inf).logsumexp(-1, keepdim=True)
-    others = (total - odds).log_().scatter_(-1, leader, rivals).add_(top)
+    odds = shifted.clamp_min(_LEAST_LOG).exp_()
+    # The leader's rivals may vanish beside it, so they are summed on their own scale. Arithmetic
+    # on zeros and ones is several times quicker than indices or masks.
+    leaders = odds.floor()
+    ties = leaders.sum(-1, keepdim=True).sub_(1)
+    behind = shifted.add(leaders, alpha=-1e30)
+    second = behind.amax(-1, keepdim=True).mul_(1 - ties.clamp_max(1))
+    rivals = behind.sub_(second).clamp_min_(_LEAST_LOG).exp_().sum(-1, keepdim=True).add_(ties)
+    rest = rivals * second.clamp_min(_LEAST_LOG).exp_()
+    total = rest + 1
+    others = (total - odds).clamp_min_(0.5).log_().lerp_(rivals.log_().add_(second), leaders)
+    others += top
     center = others.mean(0)
     if root is None:
         spread = variance + others.sub_(center).square_().mean(0)
     else:
         spread = others.sub_(logits).add_(mean - center).square_().mean(0)
-    log_probs = log_mean_sigmoid(mean - center, spread).log_softmax(-1)
+    log_probs = log_softmax(log_mean_sigmoid(mean - center, spread))
 
+    # Both entropies keep their relative accuracy where the leader's probability rounds to one.
     probs = odds.div_(total)
-    expected = (total.log().squeeze(-1) - torch.linalg.vecdot(probs, shifted)).mean(0)
-    whole = torch.special.entr(probs.mean(0)).sum(-1)
-    # Entropies that round to nothing leave the share undefined, and it is then beside the point.
+    pooled = probs.mean(0).double()
+    whole = entropy((pooled / pooled.sum(-1, keepdim=True)).log_()).to(mean.dtype)
+    expected = (rest.log1p_().squeeze(-1) - probs.mul_(shifted).sum(-1)).mean(0)
     share = ((whole - expected) / (whole + 1e-6)).clamp(0, 1) * (spread.amax(-1) > 1e-9)
     uncertainty = entropy(log_probs)
     return Summary(log_probs, share * uncertainty, (1 - share) * uncertainty)
