@@ -100,7 +100,10 @@ class Tape:
         call, output = own[0]
         plain = call.kind in ("linear", "convolution") and call.weight.start == matrix.start
         same = plain and not output._version and output.shape == self.outputs.shape
-        return call if same and torch.equal(output.to(self.outputs), self.outputs) else None
+        copy = same and (
+            output is self._outputs or torch.equal(output.to(self.outputs), self.outputs)
+        )
+        return call if copy else None
 
     def _row_by_row(
         self, directions: Tensor, matrices: Sequence[WeightMatrix]
