@@ -9,14 +9,13 @@ from typing import Any
 
 import numba
 
+from dubito.fused.caching import cached
+
 
 def compiled(function: Callable[..., Any], **changes: Any) -> Any:
     """Compile on first use. Sums may be reordered, but infinities and NaN keep their meaning."""
     options = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
-    try:
-        return numba.njit(function, cache=True, **options | changes)
-    except RuntimeError:  # Neither the package's folder nor the user's cache can be written.
-        return numba.njit(function, **options | changes)
+    return cached(numba.njit, function, **options | changes)
 
 
 def compiled_in_order(function: Callable[..., Any]) -> Any:

@@ -16,6 +16,7 @@ from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 from numpy.typing import DTypeLike, NDArray
 
+from dubito.fused.caching import cached
 from dubito.fused.tracing import (
     DOUBLE,
     FLOAT,
@@ -117,8 +118,8 @@ def _entry(argument: Any) -> Any:
     return traced(argument)  # type: ignore[name-defined]  # noqa: F821
 
 
-def _compile(decorator: Any, name: str, key: str, emit: Callable[..., Any]) -> Any:
-    """Compile a copy of `_entry`, in which `traced` is the code that `emit` writes."""
+def _entry_point(name: str, key: str, emit: Callable[..., Any]) -> Any:
+    """A copy of `_entry`, in which `traced` is the code that `emit` writes."""
 
     def generate(context: Any, ir_builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
         token = builder.set(ir_builder)
@@ -132,22 +133,16 @@ def _compile(decorator: Any, name: str, key: str, emit: Callable[..., Any]) -> A
     # The name picks the cache file, so processes that compile different code never share one.
     key = f"{key} {digest(Path(__file__).parent)} {_FEATURES}"
     entry.__qualname__ = f"{name}_{hashlib.sha256(key.encode()).hexdigest()[:16]}"
-    try:
-        return decorator(cache=True)(entry)
-    except (RuntimeError, OSError):  # Neither the package nor the home folder can be written.
-        return decorator(cache=False)(entry)
+    return entry
 
 
 def compile_callback(function: Callable[[Any], Value], kind: type[tuple]) -> Any:
     """Compile a function of one record. Other compiled code calls it by its `.address`, so it
     is not compiled again inside each caller."""
-    signature = numba.float64(numba.types.CPointer(numba.int64))
-    return _compile(
-        lambda cache: numba.cfunc(signature, cache=cache),
-        function.__name__,
-        "",
-        lambda context, _, block: function(read(kind, Pointer(block, INT64))),
+    entry = _entry_point(
+        function.__name__, "", lambda context, _, block: function(read(kind, Pointer(block, INT64)))
     )
+    return cached(numba.cfunc, entry, numba.float64(numba.types.CPointer(numba.int64)))
 
 
 def compile_function(function: Callable[..., Value], example: tuple, key: str = "") -> Any:
@@ -165,7 +160,5 @@ def compile_function(function: Callable[..., Value], example: tuple, key: str = 
                 arguments.append(Value(code))
         return function(*arguments)
 
-    signature = numba.float64(numba.typeof(example))
-    return _compile(
-        lambda cache: numba.njit(signature, cache=cache, nogil=True), function.__name__, key, emit
-    )
+    entry = _entry_point(function.__name__, key, emit)
+    return cached(numba.njit, entry, numba.float64(numba.typeof(example)), nogil=True)
