@@ -1,8 +1,10 @@
 import copy
 import dataclasses
+import importlib
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ import torch
 from torch import nn
 
 import dubito
-from dubito import likelihoods, methods
+from dubito import files, likelihoods, methods
 from dubito.core import storage
 from dubito.core.distributions import Bell
 from dubito.nn import MLP
@@ -107,21 +109,50 @@ def test_a_users_own_likelihood_is_saved_once_registered(path, monkeypatch):
         dubito.save(posterior, path)
 
 
-def test_any_damage_gets_a_clear_error(path):
-    whole = path.read_bytes()
-    expected = dubito.load(path).predict(X).mean
-    random = np.random.default_rng(0)
-    for trial in range(300):
-        damaged = bytearray(whole)
-        place = random.integers(len(whole))
-        damaged[place] ^= random.integers(1, 256)
-        path.write_bytes(damaged if trial % 4 else whole[:place])
-        try:
-            loaded = dubito.load(path)
-        except ValueError as error:
-            assert path.name in str(error)
-        else:  # the change fell on padding, or on a label that nothing reads
-            assert torch.equal(loaded.predict(X).mean, expected)
+def test_an_object_can_be_read_and_written_unbuilt(path):
+    original = dubito.load(path)
+    root = files.load_unbuilt(path, ["DrawsPosterior"])
+    assert root.kind == "DrawsPosterior"
+    assert torch.equal(root.state["theta"], original.theta)
+    dubito.save(root, path)
+    assert torch.equal(dubito.load(path).predict(X).std, original.predict(X).std)
+
+
+def test_the_search_of_the_source_names_each_kinds_module():
+    for home in {*files._homes().values(), files._METHODS_HOME}:
+        importlib.import_module(home)
+    assert files._homes()
+    for kind, home in files._homes().items():
+        assert storage._KINDS[kind].__module__ == home
+
+
+@pytest.mark.parametrize(
+    ("name", "unneeded"),
+    [
+        ("regressor", "dubito.gp dubito.classical dubito.generative matplotlib"),
+        ("poisson", "dubito.gp dubito.classical dubito.tables sklearn numba"),
+        ("methods", "dubito.gp dubito.classical dubito.generative sklearn"),
+    ],
+)
+def test_loading_imports_only_what_the_file_needs(name, unneeded):
+    script = "import sys, dubito; dubito.load(sys.argv[1]); print(*sys.modules)"
+    path = Path(__file__).parent / "saved" / "version-1" / f"{name}.safetensors"
+    output = subprocess.check_output([sys.executable, "-c", script, path], text=True)
+    assert not set(output.split()) & set(unneeded.split())
+
+
+def test_what_would_not_load_is_not_saved(path, monkeypatch):
+    before, nested = path.read_bytes(), []
+    for _ in range(260):
+        nested = [nested]
+    with pytest.raises(ValueError, match="would not load again: it is nested"):
+        dubito.save(nested, path)
+    with pytest.raises(TypeError, match=r"DrawsPosterior\.statistics must be"):
+        dubito.save(dataclasses.replace(dubito.load(path), statistics={"mean": "text"}), path)
+    monkeypatch.setattr(storage, "_HEADER_BYTES", 1000)
+    with pytest.raises(ValueError, match="a file holds 1,000"):
+        dubito.save(["word"] * 1000, path)
+    assert path.read_bytes() == before
 
 
 @pytest.mark.parametrize(

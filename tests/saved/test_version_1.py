@@ -7,7 +7,9 @@ import pytest
 import torch
 
 import dubito
+from dubito import files
 from dubito.core import storage
+from dubito.core.method import Method
 from tests.saved.specimens import FOLDER, SPECIMENS, path_of
 
 
@@ -34,9 +36,11 @@ def test_every_file_is_questioned():
 
 def test_every_kind_is_in_a_file():
     for module in pkgutil.walk_packages(dubito.__path__, "dubito."):
-        if "@saved" in module.module_finder.find_spec(module.name).loader.get_source(module.name):
+        if not module.name.endswith("__main__"):
             importlib.import_module(module.name)
     kinds = {name for name, kind in storage._KINDS.items() if kind.__module__.startswith("dubito.")}
+    unlisted = {storage._KINDS[kind] for kind in kinds - files._homes().keys()}
+    assert all(issubclass(kind, Method) for kind in unlisted), "Write @saved above the class."
     for path in FOLDER.iterdir():
         kinds -= {entry["kind"] for entry in storage.SavedFile.open(path).content["objects"]}
     assert not kinds, "Add a specimen to tests/saved/specimens.py, and run that module."

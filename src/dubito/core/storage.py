@@ -11,8 +11,9 @@ import math
 import os
 import secrets
 import shutil
+import textwrap
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,7 +24,12 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from dubito.core.saved_state import allowance, check_state, constructor
+from dubito.core.saved_tree import check_tree
+
 FORMAT_VERSION = 1
+_HEADER_BYTES = 99_000_000  # safetensors opens no header above 100 MB
+_ENTRY_BYTES = 128  # for a tensor's name, type, shape and place
 
 Kind = TypeVar("Kind", bound=type)
 _KINDS: dict[str, type] = {}
@@ -62,6 +68,14 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
+@dataclasses.dataclass(frozen=True)
+class Unbuilt:
+    """A saved object as its kind's name and its state, where the class is slow to import."""
+
+    kind: str
+    state: Mapping[str, Any]
+
+
 class Writer:
     """Turns an object into a JSON tree and a set of tensors. Shared objects stay shared."""
 
@@ -82,8 +96,11 @@ class Writer:
 
     def _node(self, value: Any) -> Any:
         if is_saved(type(value)):
-            state = {name: self.encode(item) for name, item in _state(value).items()}
-            self.objects.append({"kind": type(value).__name__, "state": state})
+            check_state(type(value), state := _state(value))
+            value = Unbuilt(type(value).__name__, state)
+        if isinstance(value, Unbuilt):
+            state = {name: self.encode(item) for name, item in value.state.items()}
+            self.objects.append({"kind": value.kind, "state": state})
             return {"object": len(self.objects) - 1}
         if isinstance(value, Tensor):
             name = str(len(self.tensors))
@@ -112,23 +129,29 @@ def _state(value: Any) -> Mapping[str, Any]:
     return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}
 
 
-def _decode(node: Any, tensors: Mapping[str, Tensor], objects: list[Any]) -> Any:
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "float": float,
+    "array": lambda tensor: tensor.cpu().numpy(),
+    "text": lambda items: np.array(items, dtype=str),
+    "items": lambda items: np.array(items, dtype=object),
+    "tuple": tuple,
+    "mapping": dict,
+}
+
+
+def _decode(node: Any, readers: Mapping[str, Callable[[Any], Any]]) -> Any:
     if isinstance(node, list):
-        return [_decode(item, tensors, objects) for item in node]
+        return [_decode(item, readers) for item in node]
     if not isinstance(node, dict):
         return node
     ((tag, content),) = node.items()
-    readers: dict[str, Callable[[Any], Any]] = {
-        "float": float,
-        "object": objects.__getitem__,
-        "tensor": tensors.__getitem__,
-        "array": lambda tensor: tensor.cpu().numpy(),
-        "text": lambda items: np.array(items, dtype=str),
-        "items": lambda items: np.array(items, dtype=object),
-        "tuple": tuple,
-        "mapping": dict,
-    }
-    return readers[tag](_decode(content, tensors, objects))
+    return readers[tag](_decode(content, readers))
+
+
+def _built(kind: str, state: Mapping[str, Any]) -> Any:
+    check_state(_KINDS[kind], state)
+    with allowance(state):
+        return constructor(_KINDS[kind])(**state)
 
 
 def _checksum(content: str, tensors: Mapping[str, Tensor]) -> str:
@@ -145,23 +168,36 @@ def raw_bytes(tensor: Tensor) -> memoryview:
 
 
 def write(value: Any, path: str | os.PathLike[str]) -> None:
+    kind = value.kind if isinstance(value, Unbuilt) else type(value).__name__
     writer = Writer()
-    root = writer.encode(value)
-    content = json.dumps({"root": root, "objects": writer.objects}, allow_nan=False)
+    tree = {"root": writer.encode(value), "objects": writer.objects}
+    try:
+        check_tree(tree, writer.tensors)
+    except ValueError as error:
+        raise ValueError(
+            f"Cannot save this {kind}, since it would not load again: {error}. "
+            "Save its parts to separate files."
+        ) from None
+    content = json.dumps(tree, allow_nan=False)
     header = {
         "format": "dubito",
         "version": str(FORMAT_VERSION),
-        "kind": type(value).__name__,
+        "kind": kind,
         "content": content,
         "checksum": _checksum(content, writer.tensors),
     }
+    if (size := len(json.dumps(content)) + _ENTRY_BYTES * len(writer.tensors)) > _HEADER_BYTES:
+        raise ValueError(
+            f"Cannot save this {kind}: its names and settings take {size:,} bytes, "
+            f"and a file holds {_HEADER_BYTES:,}. Fit it with fewer distinct words or categories."
+        )
     with replacing(path) as temporary:
         temporary.write_bytes(safetensors.torch.save(writer.tensors, header))
 
 
 @dataclasses.dataclass(frozen=True)
 class SavedFile:
-    """A file whose format and checksum are good, before any object is built from it."""
+    """A file whose format, checksum and tree are good, before any object is built from it."""
 
     path: Path
     content: dict[str, Any]
@@ -180,32 +216,42 @@ class SavedFile:
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         except safetensors.SafetensorError as error:
             raise ValueError(
-                f"{path} is not a saved dubito model, or it is cut short ({error}). "
+                f"{path} is not a saved dubito model, or it is cut short ({_brief(error)}). "
                 "Copy the file again, or fit and save the model again."
             ) from None
         if header.get("checksum") != _checksum(header.get("content", ""), tensors):
             raise ValueError(f"{path} is damaged: its checksum is wrong. Copy or save it again.")
-        with _as_damage(path):
-            return cls(path, json.loads(header["content"]), tensors)
+        try:
+            content = json.loads(header.get("content", ""))
+            check_tree(content, tensors)
+        except (ValueError, RecursionError) as error:
+            raise _damaged(path, error) from None
+        return cls(path, content, tensors)
 
     def unknown_kinds(self) -> set[str]:
-        with _as_damage(self.path):
-            return {entry["kind"] for entry in self.content["objects"]} - _KINDS.keys()
+        return {entry["kind"] for entry in self.content["objects"]} - _KINDS.keys()
 
-    def build(self, device: torch.device | str = "cpu") -> Any:
-        if unknown := self.unknown_kinds():
+    def build(self, device: torch.device | str = "cpu", unbuilt: Collection[str] = ()) -> Any:
+        if unknown := self.unknown_kinds().difference(unbuilt):
             raise ValueError(
-                f"{self.path} holds a {min(unknown)}, which is not registered. If that class is "
-                "yours, import it before loading; otherwise upgrade dubito."
+                f"{self.path} holds a {min(unknown):.80}, which is not registered. If that class "
+                "is yours, import it before loading; otherwise upgrade dubito."
             )
         tensors = {name: tensor.to(device) for name, tensor in self.tensors.items()}
         objects: list[Any] = []
-        with _as_damage(self.path):
+        readers = _READERS | {"object": objects.__getitem__, "tensor": tensors.__getitem__}
+        try:
             for entry in self.content["objects"]:
-                kind = _KINDS[entry["kind"]]
-                state = {k: _decode(v, tensors, objects) for k, v in entry["state"].items()}
-                objects.append(getattr(kind, "from_saved_state", kind)(**state))
-            return _decode(self.content["root"], tensors, objects)
+                state = {name: _decode(node, readers) for name, node in entry["state"].items()}
+                make = Unbuilt if entry["kind"] in unbuilt else _built
+                objects.append(make(entry["kind"], state))
+            return _decode(self.content["root"], readers)
+        except (MemoryError, torch.OutOfMemoryError, ImportError):  # no fault of the file
+            raise
+        except ValueError as error:  # A kind's own refusal, as of the wrong network.
+            raise ValueError(f"Cannot load {self.path}: {_brief(error)}") from error
+        except Exception as error:
+            raise _damaged(self.path, error) from error
 
 
 class MissingFileError(FileNotFoundError, ValueError):
@@ -218,16 +264,21 @@ def _check_format(path: Path, header: Mapping[str, str]) -> None:
             f"{path} is a safetensors file that dubito did not write. "
             "Give a file from `dubito fit` or `dubito.save`."
         )
-    if header.get("version") != str(FORMAT_VERSION):
+    if (version := header.get("version")) != str(FORMAT_VERSION):
         raise ValueError(
-            f"{path} is in format version {header.get('version')}, and this dubito reads up to "
+            f"{path} is in format version {_brief(version)}, and this dubito reads up to "
             f"version {FORMAT_VERSION}. Upgrade dubito to open it."
         )
 
 
-@contextmanager
-def _as_damage(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (LookupError, TypeError, AttributeError, RecursionError, json.JSONDecodeError) as error:
-        raise ValueError(f"{path} is damaged ({error!r}). Copy or save it again.") from error
+def _damaged(path: Path, error: Exception) -> ValueError:
+    return ValueError(
+        f"{path} is damaged: {_brief(error).rstrip('.')}. Copy or save it again; or, if a newer "
+        "dubito wrote it, upgrade."
+    )
+
+
+def _brief(message: object) -> str:
+    """A message may quote the file, whose text must not flood or steer a terminal."""
+    text = textwrap.shorten(str(message)[:2000], 600)
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
