@@ -61,7 +61,7 @@ def isolated(function, *arguments, threads=1, limit_gib=None, timeout=None):
     if threads > len(cores.split(",")):
         raise ValueError(f"Asked for {threads} threads, but the only cores are {cores}.")
     environment = os.environ | {f"{name}_NUM_THREADS": str(threads) for name in THREAD_VARIABLES}
-    environment["BENCHMARK_CORES"] = cores
+    environment |= {"BENCHMARK_CORES": cores, "PYTHONWARNINGS": "ignore::FutureWarning"}
     # JAX runs chains in parallel by giving each a device. It sizes its own pool from the cores that
     # the process may use, hence taskset.
     environment["XLA_FLAGS"] = f"--xla_force_host_platform_device_count={threads}"

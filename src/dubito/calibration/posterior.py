@@ -67,8 +67,8 @@ class CalibratedPosterior(Posterior):
     def log_evidence(self) -> Evidence:
         return self.uncalibrated.log_evidence()
 
-    def diagnostics(self) -> Any:
-        return self.uncalibrated.diagnostics()
+    def diagnostics(self, *arguments: Any, **options: Any) -> Any:
+        return self.uncalibrated.diagnostics(*arguments, **options)
 
     def update(self, *arguments: Any, **options: Any) -> Posterior:
         """A new posterior, which is not calibrated."""

@@ -8,6 +8,12 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 
 
+def unwrapped(network: nn.Module) -> nn.Module:
+    """Without a wrapper for data parallelism, a copy of which would make exchanges of its own."""
+    wrapped = isinstance(network, nn.DataParallel | nn.parallel.DistributedDataParallel)
+    return network.module if wrapped else network  # type: ignore[return-value]
+
+
 def private_copy(network: nn.Module) -> nn.Module:
     """A deep copy, without `torch.compile`'s wrappers, whose parameters need no gradient."""
     if not isinstance(network, nn.Module):

@@ -27,12 +27,14 @@ from dubito.core.inputs import (
     as_tensor,
     check_finite,
     count_rows,
+    map_inputs,
     row_tensors,
     take_rows,
 )
 from dubito.core.randomness import borrowed_global_state, stream
 
 SAMPLE_ROWS = 1024
+_KEPT_BYTES = 2**28  # of a data set that is read once and then held
 _CPU = torch.device("cpu")
 _PLAIN_SAMPLERS = (SequentialSampler, RandomSampler)
 
@@ -139,7 +141,8 @@ class LoadedData(Data):
         self.source, self.name = source, name
         self.rows = self._count = 0
         self.sample = []
-        targets, stride = [], 1
+        self._kept: list[Batch] = []  # the whole first pass, if it is small
+        targets, stride, size = [], 1, 0
         with borrowed_global_state(0, _CPU):
             for batch in self.batches(64):
                 if self._count % stride == 0:
@@ -149,6 +152,8 @@ class LoadedData(Data):
                 self.rows += batch.rows
                 self._count += 1
                 targets.append(batch.y)
+                size += sum(tensor.nbytes for tensor in row_tensors(batch.x))
+                self._kept.append(batch) if size <= _KEPT_BYTES else self._kept.clear()
         if not self.rows:
             raise ValueError(f"The {name} have no rows.")
         self.batch_size = (
@@ -156,6 +161,16 @@ class LoadedData(Data):
         )
         ragged = len({y.shape[1:] for y in targets}) > 1
         self.targets = torch.cat([y.flatten() if ragged else y for y in targets])
+
+    def in_memory(self) -> TensorData | None:
+        """The first pass as tensors, if it is small and later passes would give the same rows."""
+        kept, self._kept = self._kept, []
+        forms = {repr((map_inputs(_form, batch.x), _form(batch.y))) for batch in kept}
+        if len(forms) != 1 or not self.repeats():
+            return None
+        columns = map(torch.cat, zip(*(row_tensors(batch.x) for batch in kept), strict=True))
+        x = map_inputs(lambda _: next(columns), kept[0].x)
+        return TensorData(x, self.targets, batch_size=self.batch_size)
 
     def batches(self, size: int, shuffle: int | None = None) -> Iterator[Batch]:
         source: Any = self.source
@@ -178,9 +193,9 @@ class LoadedData(Data):
             return isinstance(rows, list)  # of batches
         if not hasattr(rows, "__getitem__") or isinstance(rows, IterableDataset):
             return False
-        if loader and (not loader.batch_size or type(loader.sampler) not in _PLAIN_SAMPLERS):
+        if loader is not None and not _reads_each_row_once(loader):
             return False
-        collate, count = loader.collate_fn if loader else default_collate, min(16, self.rows)
+        collate, count = loader.collate_fn if loader else default_collate, min(64, self.rows)
         with borrowed_global_state(0, _CPU):
             reads = [_checked(collate([rows[i] for i in range(count)]), self.name) for _ in "12"]
         first, second = ([*row_tensors(x), y] for x, y in reads)
@@ -197,10 +212,9 @@ class LoadedData(Data):
         part = Subset(dataset, rows.tolist())
         if loader is None:
             return LoadedData(part, self.name)
-        if loader.batch_size is None or type(loader.sampler) not in _PLAIN_SAMPLERS:
+        if not _reads_each_row_once(loader):
             return None  # the loader may be keeping some of its data set's rows back
-        options = {"collate_fn": loader.collate_fn, "num_workers": loader.num_workers}
-        return LoadedData(DataLoader(part, loader.batch_size, shuffle=True, **options), self.name)  # type: ignore[arg-type]
+        return LoadedData(_loader_like(loader, part, shuffle=True), self.name)
 
 
 def as_data(data: Any, name: str = "data") -> Data:
@@ -209,6 +223,9 @@ def as_data(data: Any, name: str = "data") -> Data:
         return data
     if _is_plain_loader(data):
         return TensorData(*_checked(data.dataset.tensors, name), batch_size=data.batch_size)
+    if isinstance(data, DataLoader) and data.drop_last and _reads_each_row_once(data):
+        # The posterior is of all the rows.
+        data = _loader_like(data, data.dataset, sampler=data.sampler, generator=data.generator)
     if type(data) is TensorDataset:
         data = data.tensors
     if isinstance(data, list) and data and _is_one_row(data[0]):
@@ -221,7 +238,8 @@ def as_data(data: Any, name: str = "data") -> Data:
             "Give a DataLoader, or a list of batches."
         )
     if isinstance(data, Dataset | Iterable) and not hasattr(data, "__array__"):
-        return LoadedData(data, name)
+        loaded = LoadedData(data, name)
+        return loaded.in_memory() or loaded
     raise TypeError(
         f"The {name} must be a pair (x, y), a Dataset or a DataLoader, got {type(data).__name__}."
     )
@@ -253,6 +271,10 @@ def _drawn_in_private(loader: Iterable[Any]) -> Iterator[Any]:
         yield from loader
 
 
+def _form(tensor: Tensor) -> object:
+    return tensor.shape[1:], tensor.dtype
+
+
 def _leaves(value: Any) -> Iterator[Any]:
     if isinstance(value, Mapping | list | tuple):
         for part in value.values() if isinstance(value, Mapping) else value:
@@ -277,11 +299,25 @@ def _is_plain_loader(data: Any) -> bool:
         type(data) is DataLoader
         and type(data.dataset) is TensorDataset
         and data.collate_fn is default_collate
-        and data.batch_size is not None
-        and type(data.sampler) in _PLAIN_SAMPLERS
-        and not getattr(data.sampler, "replacement", False)
-        and len(data.sampler) == len(data.dataset)  # type: ignore[arg-type]
+        and _reads_each_row_once(data)
     )
+
+
+def _reads_each_row_once(loader: DataLoader) -> bool:
+    """Apart from a last batch that it may drop."""
+    return (
+        type(loader) is DataLoader
+        and loader.batch_size is not None
+        and type(loader.sampler) in _PLAIN_SAMPLERS
+        and not getattr(loader.sampler, "replacement", False)
+        and len(loader.sampler) == len(loader.dataset)  # type: ignore[arg-type]
+    )
+
+
+def _loader_like(loader: DataLoader, dataset: Dataset, **options: Any) -> DataLoader:
+    shared = ("collate_fn", "num_workers", "worker_init_fn", "persistent_workers")
+    options |= {name: getattr(loader, name) for name in shared}
+    return DataLoader(dataset, loader.batch_size, **options)
 
 
 def _split(item: Any) -> tuple[Any, Any]:

@@ -1,6 +1,7 @@
 """Many draws of a plain chain of linear layers at once, as batched matrix products."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -36,18 +37,28 @@ def dense_draws(layers: Sequence[Layer], weights: Tensor, x: Tensor, at_once: in
 
 def dense_outputs(layers: Sequence[Layer], weights: Tensor, x: Tensor) -> Tensor:
     """Map weights (draws, parameters) and x (rows, inputs) to (draws, rows, outputs)."""
-    draws = len(weights)
+    draws, parts = len(weights), _parts(layers, weights)
     hidden = x.T  # features first, so that the narrow axes are not the contiguous one
     for layer in layers:
-        matrix = weights[:, layer.weight : layer.weight + layer.outputs * layer.inputs]
+        matrix = parts[layer.weight]
         if hidden.ndim == 2:  # every draw sees the same inputs: one large product
             hidden = (matrix.reshape(-1, layer.inputs) @ hidden).view(draws, layer.outputs, -1)
         else:
             hidden = matrix.view(draws, layer.outputs, layer.inputs) @ hidden
         if layer.bias is not None:
-            hidden = hidden.add_(weights[:, layer.bias : layer.bias + layer.outputs, None])
+            hidden = hidden.add_(parts[layer.bias][..., None])
         if layer.activation == "leaky_relu":
             hidden = functional.leaky_relu(hidden, layer.slope)
         else:
             hidden = _ACTIVATIONS[layer.activation](hidden)
     return hidden.transpose(1, 2)
+
+
+def _parts(layers: Sequence[Layer], weights: Tensor) -> dict[int, Tensor]:
+    """Each matrix and bias by its start. Slices would each get a gradient as long as the whole."""
+    edges = {0, weights.shape[1]}
+    for layer in layers:
+        edges |= {layer.weight, layer.weight + layer.outputs * layer.inputs}
+        edges |= set() if layer.bias is None else {layer.bias, layer.bias + layer.outputs}
+    sizes = [end - start for start, end in pairwise(sorted(edges))]
+    return dict(zip(sorted(edges), weights.split(sizes, 1), strict=False))

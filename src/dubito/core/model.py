@@ -19,7 +19,7 @@ from dubito.core.inputs import Inputs, take_rows
 from dubito.core.likelihood import Likelihood
 from dubito.core.network import Network, Statistics, pick
 from dubito.core.prior import Density, NormalDensity, Prior
-from dubito.core.randomness import borrowed_global_state, derive, stream
+from dubito.core.randomness import stream
 from dubito.core.team import Team
 from dubito.core.tuned import TunedPath, evaluate
 from dubito.fused.spec import Layer
@@ -280,8 +280,7 @@ class Model:
         if tuned := self._tuned_for(batch, training):
             constant = tuned.constant / self.temperature
             return evaluate(tuned.kernel, theta, batch, self.scale(batch), constant)
-        # Batch norm needs two rows in each process.
-        if training and batch is not None and 1 < self.team.size <= batch.rows / 2:
+        if training and batch is not None and self.team.size > 1:
             return self._shared_gradient(theta, batch, statistics or {})
         layers = self._training_layers if training else self._layers
         parts: Iterable[Batch] = (
@@ -305,19 +304,11 @@ class Model:
     def _shared_gradient(
         self, theta: Tensor, batch: Batch, statistics: Statistics
     ) -> tuple[Tensor, Tensor]:
-        """Data parallelism: each process takes some of the rows, and one exchange averages the
-        gradients and the statistics. Dropout draws from a stream for each process."""
-        rows = self.team.part(batch.rows)
-        seed = derive(int(torch.randint(2**62, ())), self.team.rank)
-        with borrowed_global_state(seed, self.network.device):
-            value, grad = self._alone.likelihood_value_and_grad(
-                theta, batch.take(slice(rows.start, rows.stop)), statistics, training=True
-            )
-        parts = [value, grad, *(s for s in statistics.values() if s.is_floating_point())]
-        joined = torch.cat([part.flatten().to(grad) for part in parts])
-        self.team.add_up(joined.mul_(len(rows) / batch.rows))
-        for part, mean in zip(parts, joined.split([p.numel() for p in parts]), strict=True):
-            part.copy_(mean.view_as(part))
+        def own(rows: Batch) -> list[Tensor]:
+            value, grad = self._alone.likelihood_value_and_grad(theta, rows, statistics, True)
+            return [grad, value, *statistics.values()]
+
+        grad, value, *_ = self.team.over_rows(batch, own, self.network.device)
         return value, grad
 
     @cached_property

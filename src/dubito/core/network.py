@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dubito.core.copying import private_copy
+from dubito.core.copying import private_copy, unwrapped
 from dubito.core.dense import dense_draws
 from dubito.core.fingerprint import check_fingerprint, fingerprint
 from dubito.core.inputs import Inputs, count_rows, map_inputs, row_tensors, take_rows
 from dubito.core.predictive import BLOCK_VALUES
 from dubito.core.randomness import borrowed_global_state
+from dubito.core.shelf import keep_freed_memory
 from dubito.core.storage import is_saved, saved
 from dubito.core.tracing import Call, Trace, trace
 from dubito.core.weights import Uncertain, Weight, lay_out, select
@@ -59,6 +60,8 @@ class Network:
         example: Inputs = None,
         device: torch.device | str | None = None,
     ) -> None:
+        keep_freed_memory()
+        module = unwrapped(module)
         self.module = private_copy(module)
         if device is not None:
             self.module.to(device)
@@ -349,7 +352,7 @@ class Network:
                 "This file holds a posterior over a network of your own. "
                 "Give that network too: dubito.load(path, network)."
             )
-        present = {name.replace("_orig_mod.", "") for name in module.state_dict()}
+        present = {name.replace("_orig_mod.", "") for name in unwrapped(module).state_dict()}
         network = cls(module, [name for name in uncertain if name in present] or "all")
         network.replaced, network.statistics = replaced, statistics
         network.first_matrices = first_matrices

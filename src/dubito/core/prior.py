@@ -84,6 +84,14 @@ class NormalDensity(Density):
         return self.groups.long() + 1
 
     @cached_property
+    def _runs(self) -> tuple[Tensor, list[int] | None]:
+        """The slots and lengths of the runs of one group, which are far quicker to sum than to
+        scatter. If runs are short, each weight's slot."""
+        slots, lengths = self._slots.unique_consecutive(return_counts=True)
+        long = 1000 * len(slots) <= len(self._slots)
+        return (slots, lengths.tolist()) if long else (self._slots, None)
+
+    @cached_property
     def _powers(self) -> Tensor:
         return self.shape + self._slots.bincount().to(self.precision.dtype) / 2
 
@@ -103,11 +111,15 @@ class NormalDensity(Density):
         if self.groups is None:
             return self.log_constant - (pull * offsets).sum(1, dtype=torch.float64) / 2, pull, None
         halves = weights.new_zeros(len(weights), len(self._powers), dtype=torch.float64)
-        halves = halves.index_add(1, self._slots, (pull * offsets).double()) / 2
+        (slots, lengths), squares = self._runs, pull * offsets
+        if lengths:
+            runs = squares.split(lengths, 1)
+            squares = torch.stack([run.sum(1, dtype=torch.float64) for run in runs], 1)
+        halves = halves.index_add(1, slots, squares.double()) / 2
         rates = self.rate + halves[:, 1:]
         value = self.log_constant - halves[:, 0] - (self._powers[1:] * rates.log()).sum(1)
         factors = torch.nn.functional.pad(self._powers[1:] / rates, (1, 0), value=1.0)
-        return value, pull, factors.to(pull).index_select(1, self._slots)
+        return value, pull, factors.to(pull).gather(1, self._slots.expand_as(pull))
 
     def log_prob(self, weights: Tensor) -> Tensor:
         return self._terms(weights)[0].to(weights.dtype)

@@ -4,12 +4,20 @@ A small tensor that outlives a block's large temporaries pins the hole that they
 aligned allocator cannot use that hole again. A million rows left 2 GiB of such holes.
 """
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 _SLAB_BYTES = 2**25  # large enough to be mapped, so that only what is written takes memory
+
+
+@cache
+def keep_freed_memory() -> None:
+    """glibc keeps freed memory up to twice the largest block yet freed. Without this block, which
+    is never touched, a step's temporaries would go back to the system and be faulted in again."""
+    torch.empty(30 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 class Place(NamedTuple):

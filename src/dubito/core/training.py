@@ -80,7 +80,7 @@ def training_steps(
 
 def _finite(state: Sequence[Tensor]) -> bool:
     """The least and greatest entries tell, with no temporary of a tensor's size."""
-    return all(end.isfinite() for t in state if t.numel() for end in t.detach().aminmax())
+    return all(math.isfinite(end) for t in state if t.numel() for end in t.detach().aminmax())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +89,8 @@ class Schedule:
 
     Args:
         epochs: Passes over the data.
-        batch_size: Rows in a step. A loader keeps its own, unless it only slices tensors.
+        batch_size: Rows in a step. By default, a loader's own. One that augments or streams its
+            rows always keeps its own.
         learning_rate: At its peak, before it falls to zero.
     """
 

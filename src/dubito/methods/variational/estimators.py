@@ -3,6 +3,7 @@
 Each gives the gradients for the means and for the log standard deviations.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import final
@@ -10,6 +11,7 @@ from typing import final
 import torch
 from torch import Tensor
 
+from dubito.core.data import Batch
 from dubito.core.distributions import IGNORED
 from dubito.core.interception import Interception, LayerCall, probe_usage
 from dubito.core.model import Model
@@ -66,6 +68,19 @@ def graves(drawer: Drawer, mean: Tensor, std: Tensor, step: Step, kl_weight: flo
             _collect(leaves, scores[k])
     spread = scores.mul_(std).square_().mul_(-scale)
     return _with_sampled_prior(drawer, grad, spread, mean, shift, kl_weight)
+
+
+def by_rows(
+    drawer: Drawer, estimate: Estimator, mean: Tensor, std: Tensor, step: Step, kl_weight: float
+) -> Gradients:
+    """An estimator that calls the network itself, with each process taking some of the rows."""
+
+    def own(rows: Batch) -> list[Tensor]:
+        gradients = estimate(mean, std, dataclasses.replace(step, batch=rows), kl_weight)
+        return [*gradients, *drawer.statistics.values()]
+
+    grad, spread, *_ = drawer.objective.model.team.over_rows(step.batch, own, mean.device)
+    return grad, spread
 
 
 @final
@@ -143,7 +158,7 @@ class RowWise:
     def _pool(self, count: int) -> NoisePool:
         bits = max(16, count.bit_length())
         if bits not in self._pools:
-            seed = derive(self._model.seed, "rows", bits)
+            seed = derive(self._model.seed, "rows", bits + 64 * self._model.team.rank)
             self._pools[bits] = NoisePool(2**bits, seed, self._shared)
         return self._pools[bits]
 

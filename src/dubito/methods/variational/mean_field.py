@@ -55,16 +55,17 @@ class Factorized(Variational):
     def estimate(self, objective: Objective) -> tuple[estimators.Estimator, Drawer]:
         name = _choose(objective.model) if self.estimator == "auto" else self.estimator
         drawer = self.drawer(objective, objective.model.size, name == "reparameterized")
-        if name in ("local", "flipout"):
-            return estimators.RowWise(drawer, name == "local"), drawer
-        function = estimators.graves if name == "graves" else estimators.reparameterized
-        return partial(function, drawer), drawer
+        if name == "reparameterized":
+            return partial(estimators.reparameterized, drawer), drawer
+        own: estimators.Estimator = partial(estimators.graves, drawer)
+        own = own if name == "graves" else estimators.RowWise(drawer, name == "local")
+        return partial(estimators.by_rows, drawer, own), drawer
 
 
 def _choose(model: Model) -> EstimatorName:
     """Noise for each row doubles the cost of a layer, which pays only if the uncertain layers are
     a small part of the network: a last layer, or adapters."""
-    parameters = model.network.used_size(model.example)
+    parameters = sum(p.numel() for p in model.network.module.parameters())
     return "local" if 10 * model.network.size <= parameters else "reparameterized"
 
 

@@ -135,17 +135,23 @@ class Objective:
     def posterior(self, family: Family, statistics: dict[str, Tensor]) -> VariationalPosterior:
         """`statistics` are stacks (draws, ...), as training leaves them."""
         model = self.model.replace(network=self.model.network.with_statistics(pick(statistics, 0)))
-        return finish(model, self.prior, family, self.temperature, self.steps * self.batch_size)
+        rows_read, most_draws = self.steps * self.batch_size, min(1024, max(32, self.steps))
+        return finish(model, self.prior, family, self.temperature, rows_read, most_draws)
 
 
 def finish(
-    model: Model, prior: SplitPrior, family: Family, temperature: float, rows_read: int
+    model: Model,
+    prior: SplitPrior,
+    family: Family,
+    temperature: float,
+    rows_read: int,
+    most_draws: int = 1024,
 ) -> VariationalPosterior:
     """The posterior, with its bound estimated from a tenth as many rows as training read, or more
     where that is cheap. After a short run on much data, that is a sample of the batches."""
     allowed = max(_FREE_WORK // row_work(model), rows_read // 10, 1)
     dense = model.network.dense_layers(model.example) is not None
-    most = 1024 if dense else min(64, 2 * rows_read // model.data.rows)
+    most = most_draws if dense else min(64, 2 * rows_read // model.data.rows)
     # Each batch is drawn for anew, so leave room in a block of outputs for a batch of 64 rows.
     outputs = math.prod(model.network.trace(model.example).output_shape)
     most = min(most, BLOCK_VALUES // (64 * outputs))

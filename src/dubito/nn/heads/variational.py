@@ -93,7 +93,9 @@ class VariationalLastLayer(Training):
         def backward(training: JointTraining, step: Step) -> None:
             with layer.in_training(training, step.batch.x) as (features, mean):
                 features = _with_bias(layer, features)
-                noise = paired_noise(mean.detach(), 2, model.generator("head", step.number))
+                noise = paired_noise(
+                    mean.detach(), 2, training.model.generator("head", step.number)
+                )
                 scale = std(features, mean)
                 draws = mean + scale * noise
                 draws.retain_grad()
