@@ -74,11 +74,13 @@ def test_the_new_method_fits_targets_far_from_unit_scale(page):
         gp.Variational(inducing=20, epochs=20),
         gp.FullScale(inducing=20),
         gp.ConjugateGradients(),
+        gp.KISS(),
+        gp.RandomFeatures(features=128),
     ],
     ids=lambda solver: type(solver).__name__,
 )
 def test_solvers_take_the_new_kernel(solver, page, tmp_path):
-    process = gp.fit(page.x[:150], page.y[:150], kernel=page.Manhattan(), method=solver)
+    process = gp.fit(page.x[:150], page.y[:150], kernel=page.Cauchy(), method=solver)
     p = reloaded(process, tmp_path).predict(page.x[150:])
     assert metrics.rmse(p, page.y[150:]) < 0.5 * page.y.std()
 

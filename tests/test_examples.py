@@ -1,5 +1,6 @@
 """The worked examples run as a user would run them."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -22,5 +23,5 @@ def test_an_example_draws_its_picture(name, request, tmp_path):
     command = [sys.executable, EXAMPLES / f"{name}.py", *folders, "--out", tmp_path / "picture.png"]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
-    assert "nan" not in result.stdout.split()
+    assert not re.search(r"\b(nan|inf)\b", result.stdout)
     assert (tmp_path / "picture.png").read_bytes().startswith(b"\x89PNG")
