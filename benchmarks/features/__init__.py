@@ -19,7 +19,7 @@ from benchmarks.harness import added_gib, side_by_side
 class Feature:
     name: str
     prepare: Callable  # a size to two functions of nothing: ours, and the other side's
-    sizes: tuple[int, int, int]  # small, usual and ten times that
+    sizes: tuple[int, ...]  # small, usual and ten times that; one, where size means nothing
     unit: str
     against: str
     is_peer: bool
@@ -84,7 +84,10 @@ def measure(area):
     for each in found:
         if not re.search(os.environ.get("DUBITO_FEATURES", ""), each.name):
             continue
-        results = [_measured(*each.prepare(size), warm=k > 0) for k, size in enumerate(each.sizes)]
+        results = [
+            _measured(*each.prepare(size), warm=k > 0 or each.interface == "shell")
+            for k, size in enumerate(each.sizes)
+        ]
         ours, theirs, mib = zip(*results, strict=True)
         speeds = [other / own for own, other in zip(ours, theirs, strict=True)]
         yield {
@@ -92,7 +95,9 @@ def measure(area):
             "sizes": f"{_three(each.sizes, 9)} {each.unit}",
             "ms": _three(1000 * seconds for seconds in ours),
             "MiB": _three(round(value) for value in mib),
-            "growth": f"{math.log(ours[2] / ours[1], each.sizes[2] / each.sizes[1]):.1f}",
+            "growth": f"{math.log(ours[2] / ours[1], each.sizes[2] / each.sizes[1]):.1f}"
+            if len(ours) > 2
+            else "",
             "beside": each.against if each.is_peer else f"*{each.against}*",
             "speed": _three(speeds),
         }

@@ -11,6 +11,7 @@ from dubito.core.backbone import head_inputs
 from dubito.core.network import Network
 from dubito.fitting import build_model
 from tests.conformance import all_entries
+from tests.zoo import ZOO, specimen
 
 ROWS = 96
 
@@ -120,3 +121,18 @@ def test_a_key_of_text_is_named(data):
     rows = [{"x": x, "path": "a.png", "labels": y} for x, y in zip(*data, strict=True)]
     with pytest.raises(TypeError, match=r"'path'.*drop"):
         dubito.fit(Pretrained(), rows, likelihoods.Categorical(), methods.MAP())
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_the_last_layer_of_any_network_predicts_alike_from_features(name):
+    case = specimen(name)
+    method = methods.Laplace(start=methods.MAP(epochs=3))
+    posterior = dubito.fit(
+        case.network, case.train, case.likelihood(), method, uncertain="last_layer"
+    )
+    x = case.test[0]
+    expected = posterior.predict(x)
+    found = posterior.predict(head_inputs(posterior.network, x) or x)
+    torch.testing.assert_close(found.mean, expected.mean, atol=1e-4, rtol=1e-3)
+    torch.testing.assert_close(found.epistemic, expected.epistemic, atol=1e-4, rtol=1e-3)
+    assert len(dubito.calibrate(posterior, case.train).predict(x).unfamiliar) == len(expected)

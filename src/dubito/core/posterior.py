@@ -141,6 +141,11 @@ class DrawsPosterior(NetworkPosterior):
     theta: Tensor  # (draws, size)
     statistics: dict[str, Tensor] = field(default_factory=dict)  # each (draws, ...)
 
+    def __post_init__(self) -> None:
+        size = self.network.size + self.likelihood.noise_size
+        if self.theta.ndim != 2 or not len(self.theta) or self.theta.shape[1] != size:
+            raise ValueError(f"The draws must be (draws, {size}), got {tuple(self.theta.shape)}.")
+
     @property
     def default_draws(self) -> int:
         return len(self.theta)

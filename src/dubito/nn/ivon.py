@@ -8,7 +8,7 @@ from typing import Any, final
 import torch
 from torch import Tensor, nn
 
-from dubito.core.errors import check_count, check_positive
+from dubito.core.errors import check_positive, require_count
 from dubito.core.likelihood import Likelihood
 from dubito.core.model import Model
 from dubito.core.prior import Prior
@@ -51,7 +51,7 @@ class IVONOptimizer(torch.optim.Optimizer):
         temperature: float | None = None,
         seed: int = 0,
     ) -> None:
-        check_count("steps", steps or 0)
+        require_count("steps", steps)
         check_positive("lr", lr)
         self._method = IVON(temperature=temperature)
         model = build_model(network, data, likelihood, prior=prior, seed=seed)

@@ -1,14 +1,16 @@
 """What the two flow posteriors share: a flow that can be saved, and the units of a network."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, final
 
 import torch
 from torch import Tensor
 
+from dubito.core.errors import require_count
 from dubito.core.flows import Chain, couplings
 from dubito.core.storage import saved
-from dubito.methods.variational.structured import Parameters
+from dubito.methods.variational.structured import Parameters, Structured
 
 Shape = tuple[int, int]
 
@@ -58,3 +60,16 @@ def matrices(values: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
 
 def flattened(parts: Sequence[Tensor]) -> Tensor:
     return torch.cat([part.flatten(-2) for part in parts], -1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WithFlow(Structured):
+    """A method whose flow has `depth` couplings, each with `hidden` units."""
+
+    depth: int = 2
+    hidden: int = 32
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_count("depth", self.depth)
+        require_count("hidden", self.hidden)

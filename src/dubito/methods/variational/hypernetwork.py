@@ -8,11 +8,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dubito.core.errors import check_count
 from dubito.core.storage import saved
 from dubito.methods.variational.family import Draws, Family
-from dubito.methods.variational.flow import Shape, UnitFlow, flattened, matrices, unit_shapes
-from dubito.methods.variational.structured import Parameters, Structured
+from dubito.methods.variational.flow import (
+    Shape,
+    UnitFlow,
+    WithFlow,
+    flattened,
+    matrices,
+    unit_shapes,
+)
+from dubito.methods.variational.structured import Parameters
 
 
 @saved
@@ -60,21 +66,13 @@ class GeneratedGains(Family):
 
 @final
 @dataclass(frozen=True, kw_only=True)
-class Hypernetwork(Structured):
+class Hypernetwork(WithFlow):
     """An invertible network, of `depth` couplings with `hidden` units, generates the gain of every
     unit and every bias together.
 
     The paper keeps each unit's direction as a point estimate. Here it is Gaussian, so that the
     objective bounds the same evidence as the other methods' does.
     """
-
-    depth: int = 2
-    hidden: int = 32
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_count("depth", self.depth)
-        check_count("hidden", self.hidden)
 
     def family(self, parameters: Parameters) -> Family:
         everything, shapes = slice(None), unit_shapes(parameters)

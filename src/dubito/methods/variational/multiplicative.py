@@ -7,11 +7,17 @@ from typing import final
 import torch
 from torch import Tensor
 
-from dubito.core.errors import check_count
 from dubito.core.storage import saved
 from dubito.methods.variational.family import Draws, Family, gaussian_penalty
-from dubito.methods.variational.flow import Shape, UnitFlow, flattened, matrices, unit_shapes
-from dubito.methods.variational.structured import Parameters, Structured
+from dubito.methods.variational.flow import (
+    Shape,
+    UnitFlow,
+    WithFlow,
+    flattened,
+    matrices,
+    unit_shapes,
+)
+from dubito.methods.variational.structured import Parameters
 
 
 @saved
@@ -68,18 +74,10 @@ class ScaledNormals(Family):
 
 @final
 @dataclass(frozen=True, kw_only=True)
-class MultiplicativeFlow(Structured):
+class MultiplicativeFlow(WithFlow):
     """Independent normals, whose means are scaled by a factor for each input of a dense layer and
     each filter of a convolution. One flow, of `depth` couplings with `hidden` units, draws the
     factors of all layers together."""
-
-    depth: int = 2
-    hidden: int = 32
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_count("depth", self.depth)
-        check_count("hidden", self.hidden)
 
     def family(self, parameters: Parameters) -> Family:
         everything, shapes = slice(None), unit_shapes(parameters)

@@ -63,6 +63,7 @@ class GaussianProcessHeadPosterior(HeadPosterior):
         return forecast
 
 
+@saved
 @final
 @dataclass(frozen=True, kw_only=True)
 class GaussianProcessHead(Training):

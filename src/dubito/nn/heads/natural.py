@@ -90,6 +90,7 @@ class NaturalPosterior(HeadPosterior):
         return forecast
 
 
+@saved
 @final
 @dataclass(frozen=True, kw_only=True)
 class NaturalPosteriorNetwork(Training):

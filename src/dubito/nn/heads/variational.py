@@ -53,6 +53,7 @@ class LastLayerPosterior(HeadPosterior):
         return forecast
 
 
+@saved
 @dataclass(frozen=True, kw_only=True)
 class VariationalLastLayer(Training):
     """Climbs the evidence lower bound with a full Gaussian over each output's last weights, and
@@ -130,6 +131,7 @@ class VariationalLastLayer(Training):
         )
 
 
+@saved
 @final
 @dataclass(frozen=True, kw_only=True)
 class NeuralGLM(VariationalLastLayer):
