@@ -1,6 +1,7 @@
 """The samplers with a Metropolis test, which must have no bias at all."""
 
 import dataclasses
+import math
 import tracemalloc
 
 import pytest
@@ -13,6 +14,7 @@ from dubito import likelihoods, priors
 from dubito.core.prior import Density
 from dubito.fitting import build_model
 from dubito.methods import HMC, NUTS, Microcanonical
+from dubito.methods.sampling import chains
 from dubito.methods.sampling import chains as chains_module
 
 ADJUSTED = pytest.mark.parametrize(
@@ -151,6 +153,25 @@ def test_a_warm_up_step_into_nan_is_rejected_and_counted(regression, walled, met
     assert posterior.warmup_divergences.min() > 0
     assert posterior.theta.max() < wall
     assert posterior.theta.std() > std / 2
+
+
+def test_a_chain_whose_tuned_step_always_diverges_is_freed(regression, monkeypatch):
+    """As in the neck of a funnel: here the warm-up leaves a step 30 times too long."""
+    run = chains.Chains.run
+
+    def spoiled(self, step, state, steps, kept=0):
+        if kept:
+            state.walk.tuner.mean_log_step.add_(math.log(30))
+            state.walk.step_size.mul_(30)
+        return run(self, step, state, steps, kept)
+
+    monkeypatch.setattr(chains.Chains, "run", spoiled)
+    problem = regression(50, 20)
+    posterior = problem.fit(NUTS(max_depth=8, start=None))
+    assert posterior.divergences.min() > 0
+    assert not posterior.diagnostics().converged
+    ratios = posterior.theta.var(0) / problem.precision.inverse().diagonal()
+    assert 0.3 < ratios.mean() < 1.5
 
 
 def test_memory_does_not_grow_with_the_warm_up(regression):

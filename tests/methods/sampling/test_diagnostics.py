@@ -51,6 +51,12 @@ def test_what_is_not_convergence(change, words):
     assert words in report.verdict
 
 
+def test_few_independent_draws_are_not_taken_for_drift():
+    report = judged(torch.randn(4, 10, 64, generator=torch.Generator().manual_seed(0)))
+    assert report.r_hat > 1.1
+    assert "too short to judge" in report.verdict
+
+
 def test_a_divergence_spoils_the_verdict():
     assert not judged(autoregressive(0, draws=400), divergences=1).converged
 
@@ -75,13 +81,17 @@ def test_mirrored_weights_are_one_function():
         assert "different modes do" in str(monitored(astray, start.model).diagnostics())
 
 
-def test_leave_one_out_of_linear_regression(regression):
+@pytest.mark.parametrize("temperature", [1.0, 0.6])
+def test_leave_one_out_of_linear_regression(regression, temperature):
     problem = regression(40, 3, correlation=0.5)
-    posterior = problem.fit(dataclasses.replace(METHOD, steps=2000, draws=1000))
-    x, y = problem.x.double(), problem.y.double()
-    leverage = 4 * (x @ problem.precision.inverse() * x).sum(1)
-    left_out = torch.distributions.Normal(0, 0.5 / (1 - leverage).sqrt())
-    expected = left_out.log_prob((y - x @ problem.mean) / (1 - leverage))
+    method = dataclasses.replace(METHOD, steps=4000, draws=2000, temperature=temperature)
+    posterior, x, y = problem.fit(method), problem.x.double(), problem.y.double()
+    expected = torch.empty_like(y)
+    for row, others in enumerate(~torch.eye(40, dtype=torch.bool)):
+        covariance = (4 / temperature * x[others].T @ x[others] + torch.eye(3)).inverse()
+        mean = x[row] @ covariance @ (4 / temperature * x[others].T @ y[others])
+        std = (0.25 + x[row] @ covariance @ x[row]).sqrt()
+        expected[row] = torch.distributions.Normal(mean, std).log_prob(y[row])
     result = posterior.leave_one_out((problem.x, problem.y))
     torch.testing.assert_close(result.pointwise, expected, atol=0.1, rtol=0)
     assert result.total == pytest.approx(float(expected.sum()), abs=0.3)
@@ -97,6 +107,17 @@ def test_leave_one_out_names_rows_that_sway_the_fit(regression):
     assert not result.unreliable[1]  # no weight changes its likelihood
     assert result.pointwise.isfinite().all()
     assert "unreliable" in str(result)
+
+
+def test_leave_one_out_trusts_labels_that_every_draw_is_sure_of():
+    x = torch.linspace(-30, 30, 100)[:, None]
+    y = (x[:, 0] + torch.randn(100, generator=torch.Generator().manual_seed(0)) > 0).long()
+    posterior = dubito.fit(nn.Linear(1, 2), (x, y), likelihoods.Categorical(), METHOD)
+    result = posterior.leave_one_out((x, y))
+    assert result.pointwise.isfinite().all()
+    assert not result.unreliable[x[:, 0].abs() > 10].any()
+    with pytest.raises(ValueError, match="class"):
+        posterior.leave_one_out((x, y + 5))
 
 
 def test_diagnostics_survive_saving(regression, tmp_path):

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, SubsetRandomSampler
 
 from dubito.methods import MAP, SGHMC
 
@@ -37,8 +37,16 @@ def test_pytorch_back_end(regression, batch_size):
 
 def test_loader_whose_last_batch_is_one_row(regression):
     problem = regression(33, 2)
-    loader = DataLoader(list(zip(problem.x, problem.y, strict=True)), 16, shuffle=True)
+    order = SubsetRandomSampler(range(33))  # or the rows would be held as tensors
+    loader = DataLoader(list(zip(problem.x, problem.y, strict=True)), 16, sampler=order)
     problem.check(problem.fit(SGHMC(chains=32, epochs=300, start=None), loader))
+
+
+@pytest.mark.parametrize("cycles", [3, 7])
+def test_cycles_keep_to_the_memory_budget(regression, cycles):
+    posterior = regression(20, 5).fit(SGHMC(epochs=70, cycles=cycles, max_bytes=400, start=None))
+    assert posterior.theta.nbytes == 400
+    assert len(posterior.theta.unique(dim=0)) == 20
 
 
 def test_steps_into_nan_are_undone_and_counted(regression, walled):

@@ -4,6 +4,7 @@ A transition takes many gradients, and not as many in each chain. So a step is o
 transition it belongs to, and no chain waits for another's trajectory to end.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from dubito.methods.sampling.isokinetic import Point
 from dubito.methods.sampling.posterior import ChainsPosterior, gather
 
 DIVERGENT = 1000.0  # an error in the energy
+_STUCK = 4.0  # divergent transitions in a row, beyond which the steps shorten
 
 
 class Ledger(NamedTuple):
@@ -37,6 +39,7 @@ class Walk(NamedTuple):
     remaining: Tensor
     fresh: Tensor  # 1 if the next leap begins a transition
     tuning: Tensor  # 1 in the warm-up
+    streak: Tensor  # of divergent transitions after it
     tuner: DualAveraging
     window: Window
     ledger: Ledger
@@ -55,9 +58,23 @@ class Walk(NamedTuple):
             self.ledger.divergences.add_(diverged & counted)
             tuned = counted & (self.tuning > 0)
             self.tuner.update(acceptance, tuned)
-            self.step_size.copy_(self.tuner.log_step.exp().where(tuned, self.step_size))
+            held = self.tuner.mean_log_step - self._caution(diverged, counted & ~tuned)
+            log_step = self.tuner.log_step.where(tuned, held)
+            self.step_size.copy_(log_step.exp().where(counted, self.step_size))
             self.window.observe(self.point.position, self.point.gradient, tuned)
         return counted
+
+    def _caution(self, diverged: Tensor, where: Tensor) -> Tensor:
+        """By how much to shorten the steps, in logs.
+
+        In the neck of a funnel, such as a learned scale makes, the tuned step can diverge at its
+        first leap, and the chain would never leave. Shorter steps free it. They depart from the
+        exact chain only after a run of divergences, which is reported anyway.
+        """
+        calmer = (self.streak - 0.25).where(self.streak > _STUCK, 0.0)
+        streak = (self.streak + 1).clamp_max(3 * _STUCK).where(diverged, calmer)
+        self.streak.copy_(streak.where(where, self.streak))
+        return (self.streak - _STUCK).clamp_min(0.0) * math.log(2)
 
 
 def sample_adjusted(
@@ -82,6 +99,7 @@ def sample_adjusted(
             remaining=chains.number(0),
             fresh=chains.number(1),
             tuning=chains.number(1),
+            streak=chains.number(0),
             tuner=DualAveraging.aiming(chains, acceptance),
             window=Window.empty(chains),
             ledger=Ledger(*(chains.number(0, precise=True) for _ in Ledger._fields)),
@@ -108,7 +126,7 @@ def sample_adjusted(
         acceptance=accepted / drawing,
         leaps=leaps.long(),
         cut_short=cut_short / drawing,
-        step_size=walk.step_size[:, 0],
+        step_size=walk.tuner.mean_log_step[:, 0].exp(),
     )
 
 

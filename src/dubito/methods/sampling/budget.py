@@ -16,8 +16,8 @@ def gradient_work(model: Model) -> int:
 
 
 def affordable_gradients(model: Model, effort: int = 1) -> int:
-    """Of all the data, for one chain. `effort` multiplies what is affordable. Under it lies a floor,
-    which for large models falls more slowly than their cost rises."""
+    """Of all the data, for one chain. `effort` multiplies what is affordable. Under it lies a
+    floor, which for large models falls more slowly than their cost rises."""
     usual, most = (1000, 10_000) if runs_compiled(model) else (100, 2000)
     affordable = _WORK / gradient_work(model)
     least = max(_FEWEST, usual * min(1, affordable / usual) ** (2 / 3))

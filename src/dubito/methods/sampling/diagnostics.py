@@ -105,10 +105,11 @@ class Diagnostics:
 def _remarks(divergences: int, record: Mapping[str, Tensor], temperature: float) -> Iterable[str]:
     adjusted = "acceptance" in record
     if divergences:
-        remedy = "Raise `acceptance`" if adjusted else "Take shorter steps"
+        remedy = "Raise `acceptance`" if adjusted else "Lower `energy_variance` or `step_size`"
         yield (
-            f"{divergences} steps diverged after the warm-up and were undone, so the chains may "
-            f"miss a sharply curved part of the posterior. {remedy}."
+            f"Steps diverged after the warm-up ({divergences} in all) and were undone, so the "
+            f"chains may miss a sharply curved part of the posterior. {remedy}, or fix the "
+            "prior's scales with priors.Normal(learn_scales=False)."
         )
     if "cut_short" in record and (share := float(record["cut_short"].mean())) > 0.5:
         yield f"{share:.0%} of the trajectories stopped at `max_depth`, which slows the mixing."

@@ -3,6 +3,7 @@ Gelman and Gabry 2017). The smoothing is ArviZ's."""
 
 import math
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import final
 
@@ -22,8 +23,9 @@ class LeaveOneOut:
 
     Attributes:
         pointwise: Each row's log density under a fit to the others.
-        pareto_k: For each row, how heavy the tail of its importance weights is.
-        unreliable: The rows whose `pareto_k` is too high for this many draws.
+        pareto_k: How heavy the tail of each row's importance weights is; NaN if they have none.
+        unreliable: The rows whose `pareto_k` is too high for this many draws, unless their weights
+            are all within a factor of e.
         effective_parameters: How much better the rows score when they are not left out.
     """
 
@@ -40,7 +42,7 @@ class LeaveOneOut:
     @property
     def standard_error(self) -> float:
         """Of the total."""
-        return float(self.pointwise.std()) * math.sqrt(len(self.pointwise))
+        return float(self.pointwise.std(correction=0)) * math.sqrt(len(self.pointwise))
 
     def __str__(self) -> str:
         text = f"Leave-one-out log density {self.total:.1f} ± {self.standard_error:.1f}."
@@ -65,19 +67,20 @@ class LeaveOneOut:
             log_weights, shapes = zip(*map(_smoothed, values.numpy() / temperature), strict=True)
             scores = (torch.from_numpy(np.stack(log_weights)).log_softmax(1) + values).logsumexp(1)
             fitted = values.logsumexp(1) - math.log(draws)
-            parts.append(torch.stack([scores, scores.new_tensor(shapes), fitted - scores]))
-        pointwise, pareto_k, parameters = torch.cat(parts, 1)
-        limit = min(0.7, 1 - 1 / math.log10(draws))
-        return cls(pointwise, pareto_k, ~(pareto_k <= limit), float(parameters.sum()))
+            spread = (values.amax(1) - values.amin(1)) / temperature
+            parts.append(torch.stack([scores, scores.new_tensor(shapes), fitted - scores, spread]))
+        pointwise, pareto_k, parameters, spread = torch.cat(parts, 1)
+        # A label that every draw is sure of has weights with a heavy tail, yet all but equal.
+        reliable = (pareto_k <= min(0.7, 1 - 1 / math.log10(draws))) | (spread < 1)
+        return cls(pointwise, pareto_k, ~reliable, float(parameters.sum()))
 
 
 def _smoothed(values: np.ndarray) -> tuple[np.ndarray, float]:
     """The log weights that leave one row out, and Pareto's k."""
     from arviz_stats.base import array_stats
 
-    try:
-        with np.errstate(all="ignore"):
-            log_weights, shape = array_stats.psislw(values)
-        return log_weights, float(shape)
-    except ValueError:  # The largest weights are equal: they have no tail, and need no smoothing.
-        return -values, 0.0 if np.ptp(values) < 1 else math.inf
+    with suppress(ValueError), np.errstate(all="ignore"):
+        log_weights, shape = array_stats.psislw(values)
+        if np.isfinite(log_weights).all():
+            return log_weights, float(shape)
+    return -values, math.nan  # The largest weights are tied, and no tail can be fitted to them.

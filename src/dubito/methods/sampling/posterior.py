@@ -9,6 +9,7 @@ from typing import Any, final
 import torch
 from torch import Tensor
 
+from dubito.core.checks import checked_rows
 from dubito.core.data import Batch, as_data
 from dubito.core.errors import UnavailableError
 from dubito.core.forecast import Forecast
@@ -111,7 +112,7 @@ class ChainsPosterior(DrawsPosterior):
 
     def _log_likelihoods(self, data: Any) -> Iterator[Tensor]:
         """(draws, rows), a block of rows at a time."""
-        for batch in as_data(data).batches(1024):
+        for batch in checked_rows(as_data(data), self.network, self.likelihood).batches(1024):
             size = self.block_rows(batch.x, len(self.theta))
             for first in range(0, batch.rows, size):
                 part = batch.take(slice(first, first + size))

@@ -44,7 +44,7 @@ class SGLD(Cyclical):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_positive("step_size", self.step_size)
+        check_positive("step_size", self.step_size or 0)
         check_level("exploration", self.exploration)
 
     def dynamics(self, chains: Chains) -> tuple[Step, Motion]:

@@ -24,7 +24,8 @@ class Source:
 def _method(formula: str, boolean: bool = False) -> Callable[..., Any]:
     def apply(*operands: Any) -> "Term":
         vector = any(isinstance(each, Term) and each.vector for each in operands)
-        parts = (each.text(vector) if isinstance(each, Term) else f"({each})" for each in operands)
+        # Adding zero refuses anything but a number, since this text is run.
+        parts = (o.text(vector) if isinstance(o, Term) else f"({o + 0})" for o in operands)
         return operands[0].source.term(formula.format(*parts), vector, boolean)
 
     return apply
