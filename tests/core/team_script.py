@@ -35,7 +35,7 @@ METHODS = {
     "local": (methods.MeanField("local", epochs=5, batch_size=16), nn.Tanh),
     "batch norm": (QUICK, lambda: nn.BatchNorm1d(6)),
 }
-BY_ROWS = ["training", "variational", "rank one", "process head", "last layer", "dropout"]
+BY_ROWS = ["training", "variational", "rank one", "process head", "last layer", "dropout", "local"]
 X = torch.randn(61, 3, generator=torch.Generator().manual_seed(0))
 Y = X.sum(1) + X[:, 0].mul(9).sin() / 3
 
@@ -110,6 +110,8 @@ def main(folder):
     rank = int(os.environ["RANK"])
     results = {name: summary(fit(name, rank)) for name in METHODS}
     results["rows"] = {name: rows_in_a_step(name) for name in BY_ROWS}
+    wrapped = nn.parallel.DistributedDataParallel(network(nn.PReLU))
+    results["wrapped"] = summary(dubito.fit(wrapped, (X, Y), likelihoods.Gaussian(), QUICK))
     results["gradients"] = gradients(rank)
     dubito.save(fit("chains", rank), folder / "saved" / "posterior.safetensors")
 
@@ -127,7 +129,9 @@ def main(folder):
     if rank == 0:
         results["alone"] = summary(fit("members", distributed=False))
     torch.save(results, folder / f"{rank}.pt")
-    dubito.fit(network(nn.Tanh), (X, Y), likelihoods.Gaussian(), methods.Ensemble(Failing(True), 2))
+    # torchrun would stop this process too. On another machine it could not, so wait for the error.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    (folder / "survivor.txt").write_text(error_of((X, Y), methods.Ensemble(Failing(True), 2)))
 
 
 if __name__ == "__main__":

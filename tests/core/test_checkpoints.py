@@ -7,11 +7,12 @@ import time
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, SubsetRandomSampler
 
 import dubito
 from dubito import likelihoods, methods, priors
 from dubito.core import checkpoints
+from dubito.core.storage import SavedFile
 from dubito.methods.sampling import chains
 from tests.conformance import all_entries
 
@@ -112,31 +113,36 @@ def test_a_shuffling_loader_resumes_within_a_pass(own_generator, tmp_path, monke
 
     def run(**options):
         generator = torch.Generator().manual_seed(1) if own_generator else None
-        loader = DataLoader(list(zip(*data, strict=True)), 10, shuffle=True, generator=generator)
+        order = SubsetRandomSampler(range(48), generator)  # or the rows would be held as tensors
+        loader = DataLoader(list(zip(*data, strict=True)), 10, sampler=order)
         return fit(methods.SGHMC(chains=1, epochs=2, start=QUICK), network, loader, **options)
 
     resumed, _ = in_stretches(lambda: run(checkpoint=tmp_path), monkeypatch, 3)
     assert torch.equal(resumed.theta, run().theta)
 
 
+LONG = methods.SGHMC(chains=2, epochs=150, batch_size=16, start=QUICK)
+
+
 def test_a_run_killed_outright_resumes(tmp_path):
+    """It has finished its training and its warm-up, and is killed while it draws."""
     program = (
-        "import sys; from tests.core.test_checkpoints import *; checkpoints._SECONDS = 0.01;"
-        "fit(methods.MAP(epochs=200, batch_size=16), *problem(), checkpoint=sys.argv[1])"
+        "import sys; from tests.core.test_checkpoints import *;"
+        "checkpoints._SECONDS = checkpoints._WORK_PER_WRITE = chains._CHUNK_SECONDS = 0;"
+        "fit(LONG, *problem(), checkpoint=sys.argv[1])"
     )
     child = subprocess.Popen(
         [sys.executable, "-c", program, tmp_path],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
     )
-    stage = tmp_path / "process-0-stage-0.safetensors"
+    stage = tmp_path / "process-0-stage-3.safetensors"
     while not stage.exists() and child.poll() is None:
         time.sleep(0.002)
     child.kill()
     assert child.wait() == -signal.SIGKILL
-    assert 0 < dubito.load(stage)[0] < 450
-    method = methods.MAP(epochs=200, batch_size=16)
+    assert 0 < SavedFile.open(stage).build()[0] < 225
     assert torch.equal(
-        fit(method, *problem(), checkpoint=tmp_path).theta, fit(method, *problem()).theta
+        fit(LONG, *problem(), checkpoint=tmp_path).theta, fit(LONG, *problem()).theta
     )
     assert not list(tmp_path.glob(".*"))
 
@@ -157,6 +163,14 @@ def test_the_checkpoint_of_another_run_is_refused(part, tmp_path):
     with pytest.raises(ValueError, match=f"another run: the {part} was"):
         fit(method, network, (x, y), checkpoint=tmp_path, **options.get(part, {}))
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_the_same_weights_under_another_dropout_rate_are_another_run(tmp_path):
+    network, data = problem()
+    fit(QUICK, network, data, checkpoint=tmp_path)
+    network[2].p = 0.5
+    with pytest.raises(ValueError, match="another run: the architecture was"):
+        fit(QUICK, network, data, checkpoint=tmp_path)
 
 
 def test_other_files_are_left_alone(tmp_path):

@@ -79,6 +79,11 @@ def test_errors_reach_every_process(job):
 def test_a_worker_that_dies_ends_the_job(job):
     assert job.ended.returncode != 0
     assert "SIGKILL" in job.ended.stderr
+    assert (job.folder / "survivor.txt").read_text()  # the other process got an error of its own
+
+
+def test_a_network_may_come_wrapped_for_data_parallelism(job):
+    assert torch.equal(job.second["wrapped"], job.second["training"])
 
 
 @pytest.mark.parametrize("count", [1, 2, 7, 9])

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Iterator, Mapping
+from importlib.metadata import version
 from typing import Any
 
 from torch import Tensor
@@ -25,13 +26,22 @@ def identify(model: Model, method: Method) -> dict[str, str]:
         "prior": (type(model.prior).__name__, model.prior),
         "choice of uncertain weights": (f"{network.size}", [w.name for w in network.layout]),
         "network": ("weights", fingerprint(network.module, ())),
+        "architecture": ("layers", _architecture(model)),
     }
     return {
+        "version of dubito": version("dubito"),
         "seed": str(model.seed),
         "kind of device": network.device.type,
         "number of processes": str(model.team.size),
         **{name: f"{words} with digest {_digest(value)}" for name, (words, value) in parts.items()},
     }
+
+
+def _architecture(model: Model) -> Any:
+    """What the weights do not tell: the calls of a pass, and settings such as a dropout rate."""
+    calls = [call.name for call in model.network.trace(model.example).calls]
+    own = (m for m in model.network.module.modules() if type(m).__module__.startswith("torch.nn"))
+    return calls, [module.extra_repr() for module in own]
 
 
 def _rows(data: Data) -> Any:
