@@ -19,3 +19,10 @@ def test_draws_equal_pytorchs_and_ignore_their_neighbours(sizes, activation, row
     actual = outputs(layers, theta.numpy(), x.numpy())
     torch.testing.assert_close(torch.from_numpy(actual).mT, dense_outputs(layers, theta, x))
     assert (outputs(layers, theta.numpy(), x[-1:].numpy()) == actual[..., -1:]).all()
+
+
+def test_parameters_that_lack_the_last_bias_are_refused():
+    x = torch.zeros(2, 3)
+    network = Network(MLP([3, 5, 2]), None, x)
+    with pytest.raises(ValueError, match="do not fit"):
+        outputs(network.dense_layers(x), network.weights[None, :-1].numpy(), x.numpy())

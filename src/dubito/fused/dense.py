@@ -71,7 +71,7 @@ class DenseModel:
         if x.ndim != 2 or y.ndim != 2 or widths[:-1] != [layer.inputs for layer in layers]:
             raise ValueError(f"Inputs {x.shape} and targets {y.shape} do not fit layers {layers}.")
         self._targets = y.shape[1]
-        self._head = plan_head(head, y.shape[1], widths[-1], _span(layers), self.parameters)
+        self._head = plan_head(head, y.shape[1], widths[-1], span(layers), self.parameters)
         side = [y, np.ones(len(x)) if row_weights is None else row_weights]
         if head.family == "poisson":
             side.append(-gammaln(y.astype(np.float64) + 1).sum(axis=1))
@@ -207,7 +207,7 @@ def _parts(work: int, count: int, chains: int) -> int:
     return 1 << (most.bit_length() - 1)
 
 
-def _span(layers: Sequence[Layer]) -> int:
+def span(layers: Sequence[Layer]) -> int:
     """How much of the parameter vector the layers reach."""
     weights = [layer.weight + layer.inputs * layer.outputs for layer in layers]
     return max(weights + [layer.bias + layer.outputs for layer in layers if layer.bias is not None])

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dubito.fused.compiling import PANEL, aligned, compile_function, read, words
-from dubito.fused.dense import TILE_ROWS, Workspace, plan_layers
+from dubito.fused.dense import TILE_ROWS, Workspace, plan_layers, span
 from dubito.fused.kernel import Plan, Request, forward, gather
 from dubito.fused.products import Tile
 from dubito.fused.spec import Layer
@@ -25,8 +25,7 @@ _JOB_WORK = 20_000_000  # Rows x draws x parameters.
 def outputs(layers: Sequence[Layer], theta: NDArray, x: NDArray) -> NDArray[np.float32]:
     """Map theta (draws, parameters) and x (rows, inputs) to (draws, outputs, rows)."""
     theta, x = (np.require(array, np.float32, ["C", "W"]) for array in (theta, x))
-    reach = max(layer.weight + layer.inputs * layer.outputs for layer in layers)
-    if x.shape[1] != layers[0].inputs or theta.shape[1] < reach:
+    if x.shape[1:] != (layers[0].inputs,) or theta.ndim != 2 or theta.shape[1] < span(layers):
         raise ValueError(f"Parameters {theta.shape} and inputs {x.shape} do not fit {layers}.")
     space = Workspace()
     space.reserve((x.shape[1] + 1) * TILE_ROWS)
