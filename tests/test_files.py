@@ -75,11 +75,13 @@ def test_weights_that_were_all_replaced_need_only_the_architecture(path):
 
 
 def test_values_come_back_as_they_were(path):
-    view = torch.arange(6.0).view(2, 3).T
+    whole = torch.arange(6.0)
+    view = whole.view(2, 3).T
     value = {
         "plain": [None, True, 1, 0.1, float("inf"), "é", (1, [2])],
         3: np.array(["a", "bc"]),
         "views": (view, view, view[1:], torch.zeros(0), torch.ones(2, dtype=torch.bfloat16)),
+        "one memory": (whole, whole.view(3, 2), whole[:2]),
         "arrays": (np.arange(3, dtype=np.int32), np.array([1, "a"], dtype=object)),
     }
     dubito.save(value, path)
@@ -180,6 +182,28 @@ def test_an_interrupted_write_leaves_the_old_file(path):
         raise KeyboardInterrupt
     assert path.read_bytes() == before
     assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_failed_write_is_an_os_error_and_leaves_the_old_file(path):
+    resource, before = pytest.importorskip("resource"), path.read_bytes()
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**24, limits[1]))
+    try:
+        with pytest.raises(OSError, match="Cannot write"):
+            dubito.save(torch.zeros(2**23), path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert path.read_bytes() == before
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_file_has_the_usual_permissions_or_those_it_had(path):
+    (plain := path.with_name("plain")).touch()
+    assert path.stat().st_mode == plain.stat().st_mode
+    for each in path, plain:
+        each.chmod(0o640)
+    dubito.save(X, path)
+    assert path.stat().st_mode == plain.stat().st_mode
 
 
 def test_a_posterior_can_be_copied():

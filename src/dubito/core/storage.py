@@ -83,6 +83,7 @@ class Writer:
         self.tensors: dict[str, Tensor] = {}
         self.objects: list[dict[str, Any]] = []  # each after those that it refers to
         self._nodes: dict[int, tuple[Any, Any]] = {}  # holds each object, so its id is not reused
+        self._memories: set[int] = set()
 
     def encode(self, value: Any) -> Any:
         if isinstance(value, np.generic):
@@ -104,8 +105,7 @@ class Writer:
             return {"object": len(self.objects) - 1}
         if isinstance(value, Tensor):
             name = str(len(self.tensors))
-            # safetensors refuses views and shared memory.
-            self.tensors[name] = value.detach().cpu().clone(memory_format=torch.contiguous_format)
+            self.tensors[name] = self._alone(value.detach().cpu())
             return {"tensor": name}
         if isinstance(value, np.ndarray):
             if value.dtype.kind in "biuf":
@@ -122,6 +122,15 @@ class Writer:
             "a class of your own must be a dataclass marked with @dubito.saved."
         )
 
+    def _alone(self, tensor: Tensor) -> Tensor:
+        """safetensors refuses views and shared memory, so those are copied."""
+        memory = tensor.untyped_storage()
+        whole = tensor.is_contiguous() and tensor.nbytes == memory.nbytes()
+        if not whole or memory.data_ptr() in self._memories:
+            return tensor.clone(memory_format=torch.contiguous_format)
+        self._memories.add(memory.data_ptr())
+        return tensor
+
 
 def _state(value: Any) -> Mapping[str, Any]:
     if hasattr(value, "saved_state"):
@@ -129,7 +138,8 @@ def _state(value: Any) -> Mapping[str, Any]:
     return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}
 
 
-_READERS: dict[str, Callable[[Any], Any]] = {
+_Readers = dict[str, Callable[[Any], Any]]
+_READERS: _Readers = {
     "float": float,
     "array": lambda tensor: tensor.cpu().numpy(),
     "text": lambda items: np.array(items, dtype=str),
@@ -139,7 +149,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def _decode(node: Any, readers: Mapping[str, Callable[[Any], Any]]) -> Any:
+def _decode(node: Any, readers: _Readers) -> Any:
     if isinstance(node, list):
         return [_decode(item, readers) for item in node]
     if not isinstance(node, dict):
@@ -192,7 +202,13 @@ def write(value: Any, path: str | os.PathLike[str]) -> None:
             f"and a file holds {_HEADER_BYTES:,}. Fit it with fewer distinct words or categories."
         )
     with replacing(path) as temporary:
-        temporary.write_bytes(safetensors.torch.save(writer.tensors, header))
+        temporary.touch()
+        mode = temporary.stat().st_mode
+        try:
+            safetensors.torch.save_file(writer.tensors, temporary, header)
+        except safetensors.SafetensorError as error:  # such as a full disk
+            raise OSError(f"Cannot write {path}: {error}") from None
+        temporary.chmod(mode)  # safetensors makes its files private, whatever the umask.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -239,7 +255,8 @@ class SavedFile:
             )
         tensors = {name: tensor.to(device) for name, tensor in self.tensors.items()}
         objects: list[Any] = []
-        readers = _READERS | {"object": objects.__getitem__, "tensor": tensors.__getitem__}
+        readers: _Readers = {"object": objects.__getitem__, "tensor": tensors.__getitem__}
+        readers |= _READERS
         try:
             for entry in self.content["objects"]:
                 state = {name: _decode(node, readers) for name, node in entry["state"].items()}
