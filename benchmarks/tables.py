@@ -137,7 +137,7 @@ def _catboost(x, y, text, labels, loss="RMSEWithUncertainty"):
     return lambda rows: (lambda both: (both[:, 0], both[:, 1] ** 0.5))(model.predict(rows))
 
 
-def _encoder(x, text):
+def encoder(x, text):
     from sklearn.compose import make_column_transformer
     from sklearn.impute import SimpleImputer
     from sklearn.pipeline import make_pipeline
@@ -151,7 +151,7 @@ def _encoder(x, text):
 def _ngboost(x, y, text, labels):
     import ngboost
 
-    encode = _encoder(x, text)
+    encode = encoder(x, text)
     if labels:
         family = ngboost.distns.k_categorical(y.max() + 1)
         model = ngboost.NGBClassifier(Dist=family, verbose=False, random_state=0).fit(encode(x), y)
@@ -163,7 +163,7 @@ def _ngboost(x, y, text, labels):
 def _logistic(x, y, text, labels):
     from sklearn.linear_model import LogisticRegression
 
-    encode = _encoder(x, text)
+    encode = encoder(x, text)
     model = LogisticRegression(max_iter=1000).fit(encode(x), y)
     return lambda rows: model.predict_proba(encode(rows))
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from dubito import load
+from dubito import load, save
 from dubito.cli import predicting
 
 
@@ -16,6 +16,20 @@ def test_help_does_not_import_pytorch():
     assert "predict" in result.stdout
     assert "typer" in result.stderr
     assert "torch" not in result.stderr
+
+
+def test_a_short_prediction_loads_only_what_it_needs(regressor, new):
+    command = [sys.executable, "-X", "importtime", "-m", "dubito.cli", "predict", regressor[0], new]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert len(result.stdout.splitlines()) == 201
+    loaded = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "torch" in loaded
+    assert not loaded & {"sklearn", "numba", "scipy", "matplotlib"}
+
+
+def test_another_kind_of_model_is_named(dubito, new, tmp_path):
+    save([1, 2], tmp_path / "list")
+    assert "holds a list, not a model of a table" in dubito("predict", tmp_path / "list", new).error
 
 
 def test_fit_says_how_it_read_the_table(regressor, classifier):

@@ -14,7 +14,7 @@ def test_the_list_names_its_rows_and_gives_reasons(dubito, regressor, new):
 
 def test_a_class_is_sought_by_name_and_text_stays_text(dubito, classifier, new, tmp_path):
     out = tmp_path / "next.csv"
-    options = "--target", "=large", "--keep", "area", "--out", out
+    options = "--target", "=LARGE", "--keep", "area", "--out", out
     assert dubito("suggest", classifier[0], new, *options).status == 0
     with out.open(newline="") as file:
         rows = list(csv.DictReader(file))

@@ -95,6 +95,13 @@ def test_strange_rows_are_flagged_and_stay_on_the_targets_scale(regressor):
     assert far.mean() > 10 * near.mean()
 
 
+def test_a_wild_value_is_flagged_among_many_ordinary_ones():
+    x = np.random.default_rng(0).normal(size=(300, 40))
+    model = quick().fit(x[:200], x[:200, 0])
+    assert model.unfamiliar(x[200:]).mean() < 0.15
+    assert model.unfamiliar(x[200:] + 20 * np.eye(40)[5]).all()
+
+
 def test_the_seed_decides_and_cores_and_row_order_do_not():
     state, threads = torch.get_rng_state(), torch.get_num_threads()
     expected = quick(random_state=1, n_jobs=1).fit(X, Y).predict(NEW)

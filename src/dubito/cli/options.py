@@ -113,9 +113,11 @@ class Listing:
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer the fields of each dataclass among a command's parameters, in its place."""
+    """Show Typer the fields of each group among a command's parameters, in its place."""
     own = inspect.signature(command).parameters
-    groups = {n: p.annotation for n, p in own.items() if dataclasses.is_dataclass(p.annotation)}
+    groups = {
+        n: p.annotation for n, p in own.items() if p.annotation in (Source, Learning, Listing)
+    }
     fields = {
         n: inspect.signature(groups[n]).parameters if n in groups else {n: own[n]} for n in own
     }

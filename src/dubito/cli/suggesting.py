@@ -11,6 +11,7 @@ from dubito.cli.models import load_model
 from dubito.cli.options import Listing
 from dubito.cli.predicting import copied_columns, predicted_columns
 from dubito.decisions import rank
+from dubito.tables.cells import Lookup
 from dubito.tables.fitted import FittedTable
 from dubito.tables.frames import Frame, quote
 from dubito.tables.writing import write_table
@@ -45,14 +46,15 @@ def _sought(model: FittedTable, goal: str, target: str | None) -> Any:
     """The class or the target column that `--target` names."""
     labels = model.classes_ is not None
     known = list(model.target_names_) if model.classes_ is None else model.classes_.tolist()
-    by_text = {str(name): name for name in known}
     if target is None and (goal == "learn" or len(known) <= 1 + labels):
         if labels and goal != "learn":
             printing.say(f"Note: ranking by the probability of {known[-1]!r}.", error=True)
         return None
-    if target not in by_text:
+    found = Lookup(known, range(len(known))).find(target)
+    if found < 0:
+        seen = "" if target is None else f", not {target!r}"
         raise ValueError(
             f"Say which {'class' if labels else 'target'} to seek: --target must be one of "
-            f"{quote(by_text)}{'' if target is None else f', not {target!r}'}. Or use --goal learn."
+            f"{quote(map(str, known))}{seen}. Or use --goal learn."
         )
-    return by_text[target]
+    return known[found]

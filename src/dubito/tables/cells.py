@@ -77,10 +77,11 @@ def _is_label(word: str, others: set[str], has_nulls: bool) -> bool:
     """
     if all(other.lower() in FLAGS or re.fullmatch(r"[-+\d.,]+", other) for other in others):
         return False
-    codes = all(re.fullmatch("[A-Z]{2,5}", other) for other in others) and any(
-        len(other) == 2 or other in ("EMEA", "APAC") for other in others
+    codes = [other for other in map(squeeze, others) if re.fullmatch("[A-Z]{2,5}", other)]
+    among_codes = len(codes) > len(others) / 3 and any(
+        len(code) == 2 or code in ("EMEA", "APAC") for code in codes
     )
-    return has_nulls or word == "Na" or (word == "NA" and codes)
+    return has_nulls or word == "Na" or (word == "NA" and among_codes)
 
 
 def squeeze(value: object) -> str:

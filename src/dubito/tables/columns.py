@@ -86,10 +86,15 @@ class Schema:
         """One for each column of `Cells.codes`, with its `name`, `categories` and `counts`."""
         return tuple(c for c in self.columns if isinstance(c, CategoryColumn))
 
-    @property
+    @cached_property
     def number_sources(self) -> tuple[str, ...]:
-        """For each column of `Cells.numbers`, the table's column. A date gives several."""
-        return tuple(column.name for column in self.numeric for _ in column.outputs)
+        """For each column of `Cells.numbers`, the table's column. A date gives several, and
+        the effects of categories come last."""
+        own = [column.name for column in self.numeric for _ in column.outputs]
+        return (
+            *own,
+            *(c.name for c in self.categorical if c.effects is not None for _ in c.effects.T),
+        )
 
     @property
     def dropped(self) -> dict[str, str]:
@@ -116,7 +121,12 @@ class Schema:
             start += block.shape[1]
         codes = np.empty((len(frame), len(self.categorical)), dtype=np.int32)
         for index, category in enumerate(self.categorical):
-            codes[:, index] = category.read(frame.pick([len(self.numeric) + index]))
+            codes[:, index] = category.read(own := frame.pick([len(self.numeric) + index]))
+            if category.effects is not None:
+                places = category.rare_places(own)
+                block = np.where(places[:, None] >= 0, category.effects[places], 0.0)
+                numbers[:, start : start + block.shape[1]] = block
+                start += block.shape[1]
         return Cells(numbers, codes)
 
     def legible(self, frame: Any) -> dict[str, np.ndarray]:

@@ -53,8 +53,8 @@ class _Dialect:
 
 def read_delimited(path: Path, encoding: str, verbatim: Sequence[str] | bool) -> pa.Table:
     with _open(path, encoding) as file:
-        head = file.readlines(_HEAD_SIZE)
-        head += islice(file, max(0, 20 - len(head)))
+        head = list(islice(file, 20))
+        head += file.readlines(min(_HEAD_SIZE, HEAD_ROWS * max(map(len, head), default=1)))
         large = bool(file.read(1))
     dialect, records = _choose_dialect(head, spaces=".csv" not in path.name.lower())
     index = find_header([record for _, record in records])
@@ -64,6 +64,7 @@ def read_delimited(path: Path, encoding: str, verbatim: Sequence[str] | bool) ->
     names = name_columns(header)
     check_size(0, len(names))
     kept = set(find_columns(names, names if verbatim is True else verbatim or ()))
+    # Arrow is ten times as quick, but cannot fill a short row or name the line of a bad one.
     if large and not dialect.skipinitialspace:
         with suppress(_IrregularError, pa.ArrowInvalid):
             return _gather(_arrow_batches(path, encoding, dialect, skip, names), names, kept)
@@ -81,6 +82,8 @@ def _choose_dialect(head: list[str], spaces: bool) -> tuple[_Dialect, list[tuple
     best, best_score = None, -1.0
     # On a tie the comma loses: it is the likeliest to be inside cells, as in 1,5;2,5.
     for delimiter in ["\t", ";", "|", ",", *" " * spaces, _ONE_COLUMN]:
+        if delimiter not in text and delimiter != _ONE_COLUMN:
+            continue
         dialect = _Dialect(delimiter, quote, delimiter == " " or f"{delimiter} {quote}" in text)
         records: list[tuple[int, list[str]]] = []
         with suppress(ValueError):  # reported when the file is read, if this dialect wins
@@ -104,7 +107,6 @@ def _choose_dialect(head: list[str], spaces: bool) -> tuple[_Dialect, list[tuple
 def _python_batches(
     path: Path, encoding: str, dialect: _Dialect, skip: int, names: list[str]
 ) -> Iterator[list[pa.Array]]:
-    """Slower than Arrow, but it can fill short rows and name the line of a bad one."""
     width = len(names)
 
     def fit(line: int, record: list[str]) -> list[str]:
@@ -126,6 +128,7 @@ def _python_batches(
 def _arrow_batches(
     path: Path, encoding: str, dialect: _Dialect, skip: int, names: list[str]
 ) -> Iterator[list[pa.Array]]:
+    encoding = encoding.removesuffix("-sig")  # Arrow skips the mark itself, and is quicker so
     with pyarrow.csv.open_csv(
         pa.input_stream(path),
         pyarrow.csv.ReadOptions(

@@ -88,7 +88,9 @@ class TableEstimator(BaseEstimator):
 
     def unfamiliar(self, X: Any) -> np.ndarray:
         """Whether each row is unlike the training rows. About 5% of familiar rows are flagged."""
-        return self.predict_distribution(X).unfamiliar.numpy()
+        check_is_fitted(self)
+        with threads(self.n_jobs):
+            return self.model_.unfamiliar(X).numpy()
 
     def _predictive(self, X: Any, whole: bool = False) -> Predictive:
         check_is_fitted(self)

@@ -10,6 +10,7 @@ from dubito.tables.cells import distinct, is_text
 from dubito.tables.columns import Cells, Schema
 from dubito.tables.copies import are_copies, discounted, effective, many_repeat
 from dubito.tables.dates import holds_moments, read_moments, share_of_moments
+from dubito.tables.effects import with_effects
 from dubito.tables.frames import Frame, as_column
 from dubito.tables.kinds import refuse_unreadable
 from dubito.tables.recognition import sample
@@ -74,11 +75,14 @@ def read_examples(
         again = key.argsort()
         key, order, weights = key[again], order[again], weights[again]
     held = _count_held(key, "times" if times is not None else groups is not None and "groups")
-    return Examples(
-        schema,
-        cells[order],
-        values[order] if len(y.names) > 1 else values[order, 0],
+    classes, values = (
         targets.first.classes,
+        values[order, 0] if len(y.names) == 1 else values[order],
+    )
+    return Examples(
+        *with_effects(schema, table[order], cells[order], values, classes is not None, weights),
+        values,
+        classes,
         None if (weights == 1).all() else weights,
         held,
         dependent,

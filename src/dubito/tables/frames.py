@@ -234,13 +234,16 @@ def _unpack(X: Any) -> tuple[np.ndarray | tuple[pa.ChunkedArray, ...], list[str]
             raise ValueError(f"Columns differ in length: {[len(column) for column in source]}.")
     elif isinstance(X, pa.Table | pa.RecordBatch):
         labels, source = X.column_names, tuple(_to_arrow(column) for column in X.columns)
+    elif nw.dependencies.is_pandas_dataframe(X):  # Narwhals would double the cost of one row
+        labels = list(X.columns)
+        if set(X.dtypes) == {np.dtype(float)}:
+            source = X.to_numpy()
+        else:
+            source = tuple(_to_arrow(c.values) for _, c in X.items())
     elif isinstance(frame := nw.from_native(X, pass_through=True), nw.DataFrame | nw.LazyFrame):
         frame = frame.collect() if isinstance(frame, nw.LazyFrame) else frame
         labels = frame.columns
-        if frame.implementation.is_pandas() and set(X.dtypes) == {np.dtype(float)}:
-            source = X.to_numpy()
-        else:
-            source = tuple(_to_arrow(column.to_native()) for column in frame.iter_columns())
+        source = tuple(_to_arrow(column.to_native()) for column in frame.iter_columns())
     else:
         array = _to_array(X)
         if array.ndim == 1 and array.dtype.names:

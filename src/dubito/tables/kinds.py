@@ -1,7 +1,7 @@
 """What a column can be (numbers, dates, categories, or of no use), and how each is read."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import final
 
@@ -117,6 +117,7 @@ class CategoryColumn:
     rare: tuple[str, ...] = ()  # pooled into one code
     missing: bool = False  # whether training had missing cells
     open_ended: bool = False  # free text: all that is filled counts as rare, and none is stored
+    effects: np.ndarray | None = field(default=None, compare=False)  # (rare, k), from effects.py
 
     @property
     def categories(self) -> tuple[str, ...]:
@@ -134,6 +135,15 @@ class CategoryColumn:
         values, index = distinct(column.column())
         return np.array([self._code(value) for value in values], dtype=np.int32)[index]
 
+    @cached_property
+    def _rare_lookup(self) -> Lookup:
+        return Lookup(self.rare + self.values, [*range(len(self.rare)), *[-1] * len(self.values)])
+
+    def rare_places(self, column: Frame) -> np.ndarray:
+        """Each cell's index in `rare`, or -1."""
+        values, index = distinct(column.column())
+        return np.array([self._rare_lookup.find(value) for value in values], dtype=int)[index]
+
     def _code(self, value: object) -> int:
         if self.open_ended and not is_missing(value):
             return 0
@@ -147,6 +157,7 @@ class CategoryColumn:
         if self.open_ended:
             return "free text (only whether it is filled is used)"
         pooled = f", and {len(self.rare):,} rare ones pooled" if self.rare else ""
+        pooled += ", each with its mean target" * (self.effects is not None)
         return f"{len(self.values)} {'category' if len(self.values) == 1 else 'categories'}{pooled}"
 
 

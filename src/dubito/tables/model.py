@@ -63,27 +63,39 @@ class TableModel:
     def predict(self, X: Any, whole: bool = True, compiled: bool = True) -> Predictive:
         """Without `whole` there are no sets and no `unfamiliar`, which saves their cost. Without
         `compiled` Numba is not loaded, and the results differ in the seventh digit."""
-        frame = as_frame(X)
-        size = max(1, _READ_CELLS // len(self.schema.columns))
-        parts = (self.schema.read(frame[i : i + size]) for i in range(0, len(frame), size))
-        return self.predict_cells(parts, whole, compiled)
+        return self.predict_cells(self._parts(X), whole, compiled)
+
+    def unfamiliar(self, X: Any) -> Tensor:
+        """As `predict(X).unfamiliar`, but no network runs."""
+        assert self.novelty is not None
+        blocks = self._blocks(self._parts(X), _BLOCK_VALUES // self.features.width)
+        flags = [self.novelty(self.features, scaled) for scaled in blocks]
+        return torch.cat([torch.zeros(0, dtype=torch.bool), *flags])
+
+    def _parts(self, X: Any) -> Iterator[Cells]:
+        frame, size = as_frame(X), max(1, _READ_CELLS // len(self.schema.columns))
+        return (self.schema.read(frame[i : i + size]) for i in range(0, len(frame), size))
+
+    def _blocks(self, parts: Iterable[Cells], size: int) -> Iterator[Scaled]:
+        size = max(32, size)
+        for cells in parts:
+            for first in range(0, len(cells), size):
+                yield self.features.scaled(cells[first : first + size])
 
     def predict_cells(
         self, parts: Iterable[Cells], whole: bool = False, compiled: bool = True
     ) -> Predictive:
         sets = [m.posterior for m in self.members if isinstance(m.posterior, DrawsPosterior)]
         outputs = sum(len(each.theta) * each.network.layout[-1].size for each in sets)
-        size = max(32, _BLOCK_VALUES // max(outputs, self.features.width))
+        size = _BLOCK_VALUES // max(outputs, self.features.width)
         keys, flags, shelf = [], [], Shelf()
 
         def blocks() -> Iterator[Scaled]:
-            for cells in parts:
-                for first in range(0, len(cells), size):
-                    scaled = self.features.scaled(cells[first : first + size])
-                    if whole and self.novelty:
-                        keys.append(shelf.put(row_keys(tuple(p for p in scaled if p.numel()))))
-                        flags.append(shelf.put(self.novelty(self.features, scaled)))
-                    yield scaled
+            for scaled in self._blocks(parts, size):
+                if whole and self.novelty:
+                    keys.append(shelf.put(row_keys(tuple(p for p in scaled if p.numel()))))
+                    flags.append(shelf.put(self.novelty(self.features, scaled)))
+                yield scaled
 
         if sets:
             forecasts = forecast_blocks(partial(self._forecast, compiled), blocks())

@@ -33,7 +33,7 @@ _SAMPLE = 1_000
 # Whole numbers that are all different may well be a measurement, so only a name marks them out.
 _ENTITY = (
     "account|case|client|customer|employee|invoice|item|loan|member|order|passenger|patient|"
-    "phone|policy|product|record|row|sample|serial|student|subject|ticket|transaction|user"
+    "phone|policy|product|record|ref|reference|row|sample|serial|student|subject|ticket|transaction|user"
 )
 _LABEL_NAME = rf"(.* )?(id|pid|uid|uuid|guid|sku)( \d+)?|id .*|({_ENTITY}) ?(id|key|code)"
 _DATE_NAME = r"^date\b|(?<!to )\bdate$"  # numbers under such a name may be 20240131 or 45322

@@ -15,7 +15,7 @@ from dubito.tables.layout import is_number, name_columns
 _FOOT_ROWS = 12
 _SUMMARY = r"(?i)^\s*(grand )?(totals?|sum|average|mean|median):?\s*$"
 _SUBTOTAL = r"(?i)^\s*sub[- ]?total\b"
-_REMARK = r"[*#©†(]|[^\W\d][\w ]*: "
+_REMARK = r"[*#©†(].* |[^\W\d][\w ]*: |```"
 
 
 def trim(table: pa.Table, path: Path) -> pa.Table:
@@ -97,7 +97,7 @@ def _foot(table: pa.Table, rows: np.ndarray) -> np.ndarray:
             start = place
         elif not alone:
             break
-        elif " " in word and (re.match(_REMARK, word) or rows[place] > rows[place - 1] + 1):
+        elif re.match(_REMARK, word) or (" " in word and rows[place] > rows[place - 1] + 1):
             start = place
     return rows[start:]
 
