@@ -19,6 +19,7 @@ from dubito.core.posterior import DrawsPosterior, Evidence
 from dubito.core.storage import saved
 from dubito.methods.sampling.diagnostics import Diagnostics
 from dubito.methods.sampling.leave_one_out import LeaveOneOut
+from dubito.methods.sampling.plane import Plane
 from dubito.methods.sampling.smoothing import smoothed
 
 _WATCHED_ROWS = 32
@@ -174,12 +175,12 @@ def gather(
             "the inputs to about one, check the network for NaN, take more steps, or train longer "
             "with `start=MAP(epochs=...)`."
         )
-    count = draws.shape[1]
+    count, theta = draws.shape[1], draws.flatten(0, 1)
     return ChainsPosterior(
         network=start.model.network,
         likelihood=start.model.likelihood,
         seed=start.model.seed,
-        theta=draws.flatten(0, 1),
+        theta=start.model.lift(theta) if isinstance(start.model, Plane) else theta,
         statistics={name: s.repeat_interleave(count, 0) for name, s in start.statistics.items()},
         chains=len(draws),
         divergences=divergences,

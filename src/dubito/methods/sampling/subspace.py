@@ -2,23 +2,22 @@
 
 import dataclasses
 from dataclasses import KW_ONLY, dataclass
-from functools import cached_property
 from typing import Literal, final, get_args
 
 import torch
 from torch import Tensor
 
-from dubito.core.data import Batch
 from dubito.core.errors import check_choice, check_count, require_count
 from dubito.core.method import Method
 from dubito.core.model import Model, Start
-from dubito.core.network import Statistics, pick
+from dubito.core.network import pick
 from dubito.core.randomness import normal_like
 from dubito.methods.ensembles.moments import refreshed_statistics
 from dubito.methods.ensembles.swag import SWAG
 from dubito.methods.map import MAP
 from dubito.methods.sampling.budget import suits_whole_gradients
 from dubito.methods.sampling.microcanonical import Microcanonical
+from dubito.methods.sampling.plane import Plane
 from dubito.methods.sampling.posterior import ChainsPosterior, monitored
 from dubito.methods.sampling.sampler import Sampler
 from dubito.methods.sampling.sghmc import SGHMC
@@ -74,7 +73,7 @@ class Subspace(Method):
         whole, noise = point.model, torch.eye(point.model.likelihood.noise_size).to(spanning)
         shared = {field.name: getattr(whole, field.name) for field in dataclasses.fields(Model)}
         basis = torch.block_diag(_orthonormal(spanning, rank), noise)
-        plane = _Plane(**shared, untempered=whole, center=point.theta, basis=basis)
+        plane = Plane(**shared, untempered=whole, center=point.theta, basis=basis)
         sampler = self.sampler or (Microcanonical() if suits_whole_gradients(plane) else SGHMC())
         sampler = dataclasses.replace(sampler, draws=draws)
         # Chains begin a little apart: by about the least spread that the rows could leave.
@@ -82,7 +81,7 @@ class Subspace(Method):
         offsets = normal_like(offsets, model.generator("plane")) * 0.01 / model.data.rows**0.5
         statistics = pick(point.statistics, torch.zeros(sampler.chains, dtype=torch.long))
         posterior = sampler.sample_together(Start(plane, offsets, statistics, start.fresh))
-        return monitored(dataclasses.replace(posterior, theta=plane.lift(posterior.theta)), whole)
+        return monitored(posterior, whole)
 
     def _path(self, start: Start, rank: int) -> tuple[Start, Tensor]:
         method = SWAG(epochs=self.epochs, batch_size=self.batch_size, rank=2 * rank, draws=1)
@@ -103,45 +102,3 @@ def _orthonormal(vectors: Tensor, rank: int) -> Tensor:
     """The leading principal directions of some rows, without those that are only rounding."""
     _, values, directions = torch.linalg.svd(vectors, full_matrices=False)
     return directions[:rank][values[:rank] > 1e-5 * values[0]]
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class _Plane(Model):
-    """A model's posterior given that its weights lie on a plane. The parameters are coordinates
-    along the basis, and then changes of the noise."""
-
-    untempered: Model
-    center: Tensor  # (1, whole.size)
-    basis: Tensor  # (size, whole.size)
-
-    @cached_property
-    def whole(self) -> Model:
-        return self.untempered.replace(temperature=self.temperature)
-
-    @cached_property
-    def size(self) -> int:
-        return len(self.basis)
-
-    @cached_property
-    def plain_layers(self) -> None:
-        return None
-
-    def lift(self, theta: Tensor) -> Tensor:
-        return torch.addmm(self.center, theta, self.basis)
-
-    def value_and_grad(
-        self,
-        theta: Tensor,
-        batch: Batch | None = None,
-        statistics: Statistics | None = None,
-        training: bool = False,
-    ) -> tuple[Tensor, Tensor]:
-        value, grad = self.whole.value_and_grad(self.lift(theta), batch, statistics, training)
-        return value, grad @ self.basis.T
-
-    def prior_curvature(self, theta: Tensor) -> Tensor:
-        return self._curvature.expand_as(theta)
-
-    @cached_property
-    def _curvature(self) -> Tensor:
-        return self.whole.prior_curvature(self.center) @ self.basis.square().T
