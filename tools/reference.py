@@ -19,19 +19,43 @@ class Reference(griffe.Extension):
 
     def on_class(self, *, cls: griffe.Class, **_: Any) -> None:
         bases = cls.mro()
-        internal = _INTERFACES & {base.name for base in bases}
+        interfaces = _INTERFACES & {base.name for base in bases}
         for name, member in cls.members.items():
-            if internal and name not in _FOR_USERS:
+            if interfaces and name not in _FOR_USERS:
                 member.docstring = None  # which leaves it out
             elif not member.docstring and name != "__init__":
                 overridden = (base.members[name] for base in bases if name in base.members)
                 member.docstring = next((m.docstring for m in overridden if m.docstring), None)
-        if "Likelihood" in internal and "__init__" in cls.members:
-            # Fields that are kept out of the repr hold what `adapt` finds, and are not settings.
-            init, fields = cls.members["__init__"], cls.all_members
-            settings = (p for p in init.parameters if not _is_hidden(fields.get(p.name)))
-            init.parameters = griffe.Parameters(*settings)
+        if "Likelihood" in interfaces:
+            _hide_findings(cls)
+        elif cls.docstring and bases:
+            _inherit_settings(cls, bases)
 
 
-def _is_hidden(field: Any) -> bool:
-    return field is not None and "repr=False" in str(field.value)
+def _hide_findings(likelihood: griffe.Class) -> None:
+    """Fields that are kept out of the repr hold what `adapt` finds, and are not settings."""
+    if init := likelihood.members.get("__init__"):
+        fields = likelihood.all_members.items()
+        hidden = {name for name, f in fields if f.is_attribute and "repr=False" in str(f.value)}
+        init.parameters = griffe.Parameters(*(p for p in init.parameters if p.name not in hidden))
+
+
+def _inherit_settings(cls: griffe.Class, bases: list[griffe.Class]) -> None:
+    """Add the bases' `Args:` entries for any setting that the class's own docstring leaves out."""
+    sections, own = cls.docstring.parsed, cls.docstring.value
+    missing = {p.name: p for p in cls.parameters if not re.search(rf"`{p.name}\b|  {p.name}:", own)}
+    entries = []
+    for docstring in (base.docstring for base in bases if base.docstring):
+        listed = _settings(docstring.parse("google", warnings=False))
+        for entry in listed.value if listed else ():
+            if parameter := missing.pop(entry.name, None):
+                entry.default = parameter.default
+                entries.append(entry)
+    if listed := _settings(sections):
+        listed.value += entries
+    elif entries:
+        sections.append(griffe.DocstringSectionParameters(entries))
+
+
+def _settings(sections: list[griffe.DocstringSection]) -> griffe.DocstringSection | None:
+    return next((s for s in sections if isinstance(s, griffe.DocstringSectionParameters)), None)
