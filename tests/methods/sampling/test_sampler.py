@@ -14,7 +14,7 @@ from dubito.methods.sampling import budget, subspace
     [
         HMC(temperature=4, start=None),
         SGHMC(temperature=4),
-        Subspace(Microcanonical(chains=32, steps=300, temperature=4), epochs=30),
+        Subspace(Microcanonical(chains=32, steps=300, temperature=2), epochs=30, temperature=2),
     ],
     ids=lambda method: type(method).__name__,
 )

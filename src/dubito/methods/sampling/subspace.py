@@ -7,7 +7,7 @@ from typing import Literal, final, get_args
 import torch
 from torch import Tensor
 
-from dubito.core.errors import check_choice, check_count, require_count
+from dubito.core.errors import check_choice, check_count, check_positive, require_count
 from dubito.core.method import Method
 from dubito.core.model import Model, Start
 from dubito.core.network import pick
@@ -34,12 +34,13 @@ class Subspace(Method):
 
     Args:
         sampler: Any sampler; its `start` is not used. By default `Microcanonical()`, or `SGHMC()`
-            where gradients of all the rows are too costly. A high `temperature` widens the result.
+            where gradients of all the rows are too costly.
         rank: How many directions, at most the number of uncertain weights.
         directions: "path" for the principal directions of the end of training, or "random".
         epochs: Of training.
         batch_size: In training.
         reinitialize: Whether training begins from fresh weights; by default only untrained ones do.
+        temperature: Divides the log likelihood while sampling. Above one it widens the posterior.
     """
 
     sampler: Sampler | None = None
@@ -49,6 +50,7 @@ class Subspace(Method):
     epochs: int | None = None
     batch_size: int | None = None
     reinitialize: bool | None = None
+    temperature: float = 1.0
 
     def __post_init__(self) -> None:
         if not isinstance(self.sampler, Sampler | None):
@@ -59,6 +61,7 @@ class Subspace(Method):
         check_choice("directions", self.directions, get_args(Directions))
         check_count("epochs", self.epochs)
         check_count("batch_size", self.batch_size)
+        check_positive("temperature", self.temperature)
 
     def fit(self, model: Model) -> ChainsPosterior:
         rank = min(self.rank, model.network.size)
@@ -72,6 +75,7 @@ class Subspace(Method):
         point, spanning = (self._path if self.directions == "path" else self._random)(start, rank)
         whole, noise = point.model, torch.eye(point.model.likelihood.noise_size).to(spanning)
         shared = {field.name: getattr(whole, field.name) for field in dataclasses.fields(Model)}
+        shared["temperature"] *= self.temperature
         basis = torch.block_diag(_orthonormal(spanning, rank), noise)
         plane = Plane(**shared, untempered=whole, center=point.theta, basis=basis)
         sampler = self.sampler or (Microcanonical() if suits_whole_gradients(plane) else SGHMC())
