@@ -5,7 +5,7 @@ batch that it is in, even in the last bit.
 """
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from dubito.fused.threads import share
 from dubito.fused.tracing import INT64, Pointer, Value, at_most, convert, loop
 
 _JOB_WORK = 20_000_000  # Rows x draws x parameters.
+_ROWS_AT = Plan._fields.index("x")
 
 
 def outputs(layers: Sequence[Layer], theta: NDArray, x: NDArray) -> NDArray[np.float32]:
@@ -27,33 +28,35 @@ def outputs(layers: Sequence[Layer], theta: NDArray, x: NDArray) -> NDArray[np.f
     theta, x = (np.require(array, np.float32, ["C", "W"]) for array in (theta, x))
     if x.shape[1:] != (layers[0].inputs,) or theta.ndim != 2 or theta.shape[1] < span(layers):
         raise ValueError(f"Parameters {theta.shape} and inputs {x.shape} do not fit {layers}.")
-    space = Workspace()
-    space.reserve((x.shape[1] + 1) * TILE_ROWS)
-    plan = Plan(*[0] * len(Plan._fields))._replace(
-        layers=plan_layers(layers, space),
-        depth=len(layers),
-        head=None,
-        prior=None,
-        parameters=theta.shape[1],
-        x=x,
-        features=x.shape[1],
-        side=x,
-        tiled=None,
-        zeros_at=space.reserve(max(layer.outputs for layer in layers)),
-    )
+    _plan, packed, size = _planned(tuple(layers), theta.shape[1])
     panels = -(-len(x) // PANEL)
     result = np.empty((len(theta), layers[-1].outputs, panels * PANEL), np.float32)
     jobs = max(1, min(panels, 32, len(x) * theta.size // _JOB_WORK))
-    run, packed = _compiled(), words(plan)
+    run, packed = _compiled(), packed.copy()
+    packed[_ROWS_AT] = x.ctypes.data
 
     def job(index: int) -> None:
         start, stop = (min(len(x), panels * edge // jobs * PANEL) for edge in (index, index + 1))
-        run(
-            (packed, theta, len(theta), start, stop, aligned((space.size,)), result, panels * PANEL)
-        )
+        run((packed, theta, len(theta), start, stop, aligned((size,)), result, panels * PANEL))
 
     share(job, jobs)
     return result[..., : len(x)]
+
+
+@lru_cache(64)
+def _planned(layers: tuple[Layer, ...], parameters: int) -> tuple[Plan, NDArray[np.int64], int]:
+    """A plan that lacks only the rows, its words, which point into it, and its workspace's size."""
+    space, features = Workspace(), layers[0].inputs
+    space.reserve((features + 1) * TILE_ROWS)
+    plan = Plan(*[0] * len(Plan._fields))._replace(
+        **dict.fromkeys(["head", "prior", "x", "side", "tiled"]),
+        layers=plan_layers(layers, space),
+        depth=len(layers),
+        parameters=parameters,
+        features=features,
+        zeros_at=space.reserve(max(layer.outputs for layer in layers)),
+    )
+    return plan, words(plan), space.size
 
 
 def fill_outputs(

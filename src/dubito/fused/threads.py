@@ -17,6 +17,8 @@ def _pool(process: int) -> ThreadPoolExecutor:
 
 def share(job: Callable[[int], Any], count: int) -> list[Any]:
     """The results of `job(0)` to `job(count - 1)`, from as many threads as PyTorch is allowed."""
+    if count == 1:
+        return [job(0)]
     remaining, results = iter(range(count)), [None] * count
 
     def work() -> None:
