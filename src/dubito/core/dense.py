@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from dubito.fused.spec import Layer
 
-_FUSED_WEIGHTS = 2**16  # past this a draw leaves the cache, and a matrix product does as well
+_SMALL_NETWORK, _LEAST_WORK = 2**16, 2**22  # in weights, and in multiplications
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": lambda h: h,
     "relu": torch.relu_,
@@ -23,11 +23,14 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def dense_draws(layers: Sequence[Layer], weights: Tensor, x: Tensor, at_once: int) -> Tensor:
-    """As `dense_outputs`, in bounded memory: by the fused kernel for several draws of a small
-    network, and otherwise `at_once` draws at a time."""
-    small = len(weights) > 1 and weights.shape[1] <= _FUSED_WEIGHTS
-    small = small and not torch.compiler.is_exporting()
-    if small and weights.is_cpu and weights.dtype == torch.float32 and not torch.is_grad_enabled():
+    """As `dense_outputs`, in bounded memory: by the fused kernel where that pays, and otherwise
+    `at_once` draws at a time."""
+    draws, size = weights.shape
+    # The kernel's threads share out the rows, so a large network needs enough of those.
+    enough = len(x) >= 8 * torch.get_num_threads() and len(x) * draws * size >= _LEAST_WORK
+    pays = draws > 1 if size <= _SMALL_NETWORK else enough
+    plain = not (torch.is_grad_enabled() or torch.compiler.is_exporting())
+    if pays and plain and weights.is_cpu and weights.dtype == torch.float32:
         from dubito.fused.forward import outputs
 
         return torch.from_numpy(outputs(layers, weights.detach().numpy(), x.detach().numpy())).mT

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 _GRAPH_VALUES = 2**25  # activations kept for one backward pass over part of the data
 _MOST_PRECISION = 8.0  # of the automatic prior as a penalty: a wide layer's mode would underfit
-_SKILLED = 0.3  # a network that explains this much of the targets is trained throughout
+SKILLED = 0.3  # a network that explains this much of the targets is trained throughout
 
 Result = TypeVar("Result")
 
@@ -158,7 +158,7 @@ class Model:
         if self.skips_backbone:
             return self._of_head.start(members, reinitialize)
         layout, present = self.network.layout, self.network.weights
-        unskilled = reinitialize or self.skill < _SKILLED
+        unskilled = reinitialize or self.skill < SKILLED
         fresh = [bool(reinitialize)] * len(layout)
         if unskilled and not reinitialize:
             fresh = initialization.untrained_weights(self.network)

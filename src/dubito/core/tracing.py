@@ -35,7 +35,7 @@ class Trace:
 
     @property
     def widest(self) -> int:
-        return max((call.size for call in self.calls), default=1)
+        return max([1, *(call.size for call in self.calls)])
 
     @property
     def total(self) -> int:
