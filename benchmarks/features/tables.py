@@ -5,7 +5,6 @@ import shutil
 import sys
 import tempfile
 from functools import cache
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -140,7 +139,7 @@ def reading(suffix, sizes, theirs):
 READERS = [
     reading(".csv", FILES, pd.read_csv),
     reading(".parquet", FILES, pd.read_parquet),
-    *[reading(".xlsx", (100, 1_000, 10_000), pd.read_excel)] * bool(find_spec("openpyxl")),
+    reading(".xlsx", (100, 1_000, 10_000), pd.read_excel),
 ]
 
 
