@@ -10,7 +10,6 @@ from torch import nn
 import dubito
 from dubito import likelihoods, methods, priors
 from dubito.core.inputs import take_rows
-from dubito.methods.laplace import method
 from tests.methods.laplace.reference import (
     in_double,
     jacobian,
@@ -26,7 +25,7 @@ PRIOR = priors.Normal(std=0.5)
 
 @pytest.fixture(autouse=True)
 def any_weights_will_do(monkeypatch):
-    monkeypatch.setattr(method._TrainingCheck, "_refuse", lambda self: None)
+    monkeypatch.setattr("dubito.methods.laplace.untrained._refuse", lambda reason: None)
 
 
 class Awkward(nn.Module):

@@ -146,6 +146,53 @@ def test_an_untrained_network_is_refused(width):
         dubito.fit(network, (x, y + 3), likelihoods.Gaussian(), methods.Laplace())
 
 
+def test_a_new_head_is_refused_though_it_beats_a_constant_by_luck():
+    generator = torch.Generator().manual_seed(0)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        network = nn.Sequential(nn.Linear(4, 32), nn.Tanh(), nn.Linear(32, 3))
+    x, y = torch.randn(400, 4, generator=generator), torch.randint(3, (400,), generator=generator)
+    y[:80] = network(x[:80]).argmax(1)
+    arguments = network, (x, y), likelihoods.Categorical()
+    with pytest.raises(ValueError, match=r"2\.weight looks newly made.*start=MAP"):
+        dubito.fit(*arguments, methods.Laplace(), uncertain="last_layer")
+    dubito.fit(*arguments, methods.Laplace(start=methods.MAP(epochs=2)), uncertain="last_layer")
+
+
+def test_quantiles_are_refused_before_training():
+    network, method = nn.Linear(3, 3), methods.Laplace(start=methods.MAP())
+    with pytest.raises(ValueError, match=r"needs a density.*Ensemble"):
+        dubito.fit(network, specimen("mlp").train, likelihoods.Quantiles(), method)
+
+
+def test_a_wide_table_with_no_rule_gets_no_factor_of_its_width():
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        network = nn.Sequential(nn.EmbeddingBag(3000, 4), nn.Linear(4, 3))
+        x = torch.randint(3000, (700, 2))
+    method = methods.Laplace(start=methods.MAP(epochs=1), tune="none")
+    posterior = dubito.fit(network, (x, x[:, 0] % 3), likelihoods.Categorical(), method)
+    table = posterior.curvature.blocks[0]
+    assert table.left is None
+    assert table.right.shape == (1, 4, 4)
+
+
+class Backwards(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head, self.first = nn.Linear(8, 1), nn.Linear(3, 8)
+
+    def forward(self, x):
+        return self.head(self.first(x).tanh())
+
+
+def test_precision_by_input_goes_to_the_layer_that_runs_first():
+    method = methods.Laplace(start=methods.MAP(epochs=50), precision_by="input")
+    posterior = dubito.fit(Backwards(), specimen("mlp").train, likelihoods.Gaussian(), method)
+    assert len(posterior.prior_precision["first.weight"].unique()) == 3
+    assert len(posterior.prior_precision["head.weight"].unique()) == 1
+
+
 @pytest.mark.parametrize(
     ("settings", "arguments", "message"),
     [

@@ -24,7 +24,7 @@ from dubito.methods.continual.resuming import resumed
 from dubito.methods.laplace.accumulation import Accumulation
 from dubito.methods.laplace.curvature import Curvature
 from dubito.methods.laplace.misfit import Misfit
-from dubito.methods.laplace.planning import count_directions
+from dubito.methods.laplace.planning import count_directions, count_outputs
 from dubito.methods.laplace.posterior import LaplacePosterior
 from dubito.methods.map import MAP
 from dubito.methods.variational.objective import is_linear
@@ -115,7 +115,7 @@ def update_laplace(
 
 def _measured(model: Model, theta: Tensor, like: Curvature) -> tuple[Curvature, Misfit]:
     weights, noise = model.split(theta)
-    outputs = math.prod(model.network.trace(model.example).output_shape)
+    outputs = count_outputs(model.network, model.example)
     directions = count_directions(like.matrices, model.data.rows, outputs)
     parts = parts_like(like, model.data.rows * directions)
     return Accumulation(model, weights, noise, parts, directions).run(like.precision(weights))

@@ -6,8 +6,9 @@ import dataclasses
 import torch
 from torch import Tensor
 
+from dubito.methods.laplace.bases import eigenvectors
 from dubito.methods.laplace.curvature import Block, Curvature
-from dubito.methods.laplace.kronecker import KroneckerBlock, eigenvectors
+from dubito.methods.laplace.kronecker import KroneckerBlock
 from dubito.methods.laplace.planning import Part
 from dubito.methods.laplace.spectral import SpectralBlock
 

@@ -9,14 +9,14 @@ from typing import Any, final
 import torch
 from torch import Tensor
 
+from dubito.core.backbone import after_backbone
 from dubito.core.checks import checked_rows
 from dubito.core.data import as_data
-from dubito.core.model import Model, Start
+from dubito.core.model import SKILLED, Model, Start
 from dubito.core.prior import NormalDensity
 from dubito.core.randomness import borrowed_global_state, derive
 from dubito.priors.inherited import PosteriorPrior
 
-_SKILLED = 0.3  # rows that the network explains less of are a new task
 _SMALL_NETWORK = 10**7
 
 
@@ -54,6 +54,7 @@ def resumed(
     ):
         network, likelihood = prior.resumed(posterior.network, posterior.likelihood)
         rows = checked_rows(rows, network, likelihood)
+        rows = after_backbone(network, rows, progress) or rows
         parts = network, likelihood, prior, rows, None, seed, progress
         if isinstance(noise, NormalDensity):
             model: Model = _Resumed(*parts, noise_belief=noise)
@@ -61,8 +62,8 @@ def resumed(
         else:
             model = Model(*parts)
         # A new task needs the steps of training from scratch, which a large network cannot bear.
-        small = sum(p.numel() for p in network.module.parameters()) < _SMALL_NETWORK
-        fresh = small and likelihood.skill(*model.sample_outputs(prior.mean)) < _SKILLED
+        small = network.used_size(model.example) < _SMALL_NETWORK
+        fresh = small and likelihood.skill(*model.sample_outputs(prior.mean)) < SKILLED
         theta = torch.cat([prior.mean, noise])
         statistics = {name: values[None].clone() for name, values in network.statistics.items()}
         yield Start(model, theta[None], statistics, (fresh,) * len(network.layout))

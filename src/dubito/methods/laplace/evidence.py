@@ -122,7 +122,8 @@ def weight_groups(posterior: LaplacePosterior, grouping: Grouping) -> Tensor:
             groups.new_full((1, 1, 1), layers[owners[matrix.start]]).expand(matrix.shape), groups
         )
     if grouping == "input":
-        first = next((weight for weight in layout if weight.role == "matrix"), layout[0])
+        runs_first = posterior.network.first_matrices
+        first = min(layout, key=lambda w: (w.role != "matrix", w.name not in runs_first))
         matrix = next(m for m in posterior.curvature.matrices if first.start in m.starts)
         # A convolution's inputs are its channels.
         columns = torch.arange(matrix.shape[2], device=groups.device) // first.shape[2:].numel()

@@ -13,6 +13,13 @@ import torch
 from torch import Tensor
 
 from dubito.core.storage import saved
+from dubito.methods.laplace.bases import (
+    add_products,
+    eigenvectors,
+    rotated,
+    rotated_matrices,
+    times,
+)
 from dubito.methods.laplace.curvature import (
     Block,
     Gather,
@@ -76,7 +83,7 @@ class KroneckerBlock(Block):
         return self.with_prior(precision).spectrum.log1p().sum(dtype=torch.float64)
 
     def project(self, gradients: Gradients) -> Gradient:
-        return _rotated(gradients[self.matrices[0]], self.left, self.right)
+        return rotated(gradients[self.matrices[0]], self.left, self.right)
 
     def covariance(self, projected: Gradient, scale: float, joint: bool) -> Tensor:
         if isinstance(projected, Lookup):
@@ -85,7 +92,7 @@ class KroneckerBlock(Block):
             return gram(values.flatten(2), precision.flatten(1).reciprocal_(), joint)
         variances = self._variances(scale)
         if isinstance(projected, Outer) and projected.single:
-            each = torch.einsum("rgi,goi->rgo", projected.right[0, :, 0].square(), variances)
+            each = times(projected.right[0, :, 0].square(), variances.mT)
             return gram(projected.left.flatten(2), each.flatten(1), joint)
         chunks = dense_chunks(projected, self.matrices[0])
         return torch.cat([gram(chunk.flatten(2), variances.flatten(), joint) for chunk in chunks])
@@ -106,11 +113,11 @@ class KroneckerBlock(Block):
     def color(self, flat: Tensor, scale: float) -> None:
         z = self.matrices[0].take(flat) * self._variances(scale).sqrt_()
         left, right = (None if basis is None else basis.mT for basis in (self.left, self.right))
-        self.matrices[0].put(_rotated_matrices(z, left, right), flat)
+        self.matrices[0].put(rotated_matrices(z, left, right), flat)
 
     def quadratic(self, flat: Tensor) -> Tensor:
         inverse = None if self.right is None else self.right * self.precision.mT
-        z = _rotated_matrices(self.matrices[0].take(flat), self.left, inverse)
+        z = rotated_matrices(self.matrices[0].take(flat), self.left, inverse)
         return (z.square() * (self.eigenvalues + self._prior)).sum((1, 2, 3))
 
 
@@ -132,12 +139,12 @@ class KroneckerSums(Sums):
         sides = ((self.left, 0), (self.right, 1))
         for trace, side in ((trace, side) for trace, side in sides if trace is not None):
             if isinstance(gradient, Outer):
-                own, sizes = gradient[side], gradient[1 - side].square().sum(-1, keepdim=True)
-                vectors = own * (sizes.sum(0) if len(own) == 1 else sizes).sqrt()
+                own, other = gradient[side], gradient[1 - side]
+                squares = other.square().sum((0, -1) if len(own) == 1 else -1, keepdim=True)
+                vectors = own * squares.sqrt_()
             else:
                 vectors = (gradient if side else gradient.mT).transpose(2, 3)
-            vectors = vectors.flatten(0, 2).transpose(0, 1)  # (groups, many, side)
-            trace.baddbmm_(vectors.mT, vectors)
+            add_products(trace, vectors, vectors)
 
     def fix_basis(self, gather: Gather) -> None:
         if self.left is not None:
@@ -147,20 +154,25 @@ class KroneckerSums(Sums):
             self.right = eigenvectors(total(gather, self.right) * scales * scales.mT) * scales.mT
 
     def add(self, gradients: Gradients) -> None:
-        gradient = _rotated(gradients[self.matrix], self.left, self.right)
+        gradient = rotated(gradients[self.matrix], self.left, self.right)
         if isinstance(gradient, Lookup):
             squares = gradient.values.square().sum(0).flatten(0, 1)
             self.squares[0].T.index_add_(0, gradient.columns.flatten(), squares)
         elif isinstance(gradient, Outer) and gradient.single:
-            left, right = gradient.left.square().sum(0)[:, 0], gradient.right[0, :, 0].square()
-            self.squares.baddbmm_(left.permute(1, 2, 0), right.transpose(0, 1))
+            left = _squared(gradient.left, self.left is not None).sum(0)
+            add_products(self.squares, left, _squared(gradient.right, self.right is not None)[0])
         else:
             for chunk in dense_chunks(gradient, self.matrix):
-                self.squares += chunk.square().sum((0, 1))
+                self.squares += _squared(chunk, self.needs_basis).sum((0, 1))
 
     def finish(self, gather: Gather) -> KroneckerBlock:
         check_curvature(squares := total(gather, self.squares))
         return KroneckerBlock((self.matrix,), squares, self.left, self.right, self.precision)
+
+
+def _squared(values: Tensor, fresh: bool) -> Tensor:
+    """In place, if no other block can hold these values."""
+    return values.square_() if fresh else values.square()
 
 
 def varies_by_output(matrix: WeightMatrix, precision: Tensor) -> bool:
@@ -180,31 +192,3 @@ def matrix_precision(matrix: WeightMatrix, precision: Tensor, diagonal: bool) ->
         )
     # The mean of equal rows, written to be exact and still share the gradient among them.
     return own[:, :1].detach() + (own - own.detach()).mean(1, keepdim=True)
-
-
-def eigenvectors(trace: Tensor) -> Tensor:
-    check_curvature(trace)
-    size = trace.shape[-1]
-    largest = trace.diagonal(0, 1, 2).amax(1).clamp_min(torch.finfo(trace.dtype).tiny)
-    scaled = (trace / largest[:, None, None]).to(torch.float64 if size <= 512 else trace.dtype)
-    # LAPACK can fail to converge on many equal eigenvalues, such as those of dead units.
-    ramp = torch.linspace(1, 2, size, device=trace.device) * torch.finfo(scaled.dtype).eps
-    scaled.diagonal(0, 1, 2).add_(ramp)
-    vectors = torch.linalg.eigh(scaled).eigenvectors.to(trace.dtype)
-    return torch.nn.functional.hardshrink(vectors, 1e-15).contiguous()  # no slow denormals
-
-
-def _rotated(gradient: Gradient, left: Tensor | None, right: Tensor | None) -> Gradient:
-    if isinstance(gradient, Outer):
-        return Outer(
-            *(
-                side if basis is None else torch.einsum("drtgi,gij->drtgj", side, basis)
-                for side, basis in zip(gradient, (left, right), strict=True)
-            )
-        )
-    return gradient if isinstance(gradient, Lookup) else _rotated_matrices(gradient, left, right)
-
-
-def _rotated_matrices(values: Tensor, left: Tensor | None, right: Tensor | None) -> Tensor:
-    values = values if right is None else torch.einsum("...goi,gij->...goj", values, right)
-    return values if left is None else torch.einsum("...goi,gop->...gpi", values, left)

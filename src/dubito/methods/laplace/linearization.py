@@ -13,10 +13,11 @@ from dubito.core.gaussian_forecast import GaussianOutputs
 from dubito.core.inputs import Inputs, map_inputs
 from dubito.core.network import Network
 from dubito.core.randomness import derive, stream
+from dubito.methods.laplace.bases import times
 from dubito.methods.laplace.curvature import Block, Curvature
 from dubito.methods.laplace.gradients import layer_inputs
 from dubito.methods.laplace.kronecker import KroneckerBlock
-from dubito.methods.laplace.planning import EXACT_OUTPUTS, batch_rows, row_work
+from dubito.methods.laplace.planning import EXACT_OUTPUTS, batch_rows, count_outputs, row_work
 from dubito.methods.laplace.tangents import push_forward, unit_directions
 from dubito.methods.laplace.tape import Tape
 
@@ -43,7 +44,7 @@ class Linearization:
     _kept: dict[tuple[float, int], list[Tensor]] = field(default_factory=dict, init=False)
 
     def block_rows(self, x: Inputs) -> int:
-        blocks, outputs = self.curvature.blocks, self._count_outputs(x)
+        blocks, outputs = self.curvature.blocks, count_outputs(self.network, x)
         passes = min(outputs, JOINT_OUTPUTS) if self._is_exact(blocks, outputs) else 2
         joint = passes > 2 or outputs <= 2
         dense = joint and any(len(b.matrices) > 1 or b.form == "low_rank" for b in blocks)
@@ -110,9 +111,6 @@ class Linearization:
             stack = self.weights.new_empty(min(at_once, n - first), self.network.size)
             yield _colored(stack.normal_(generator=generator), blocks, scale)
 
-    def _count_outputs(self, x: Inputs) -> int:
-        return math.prod(self.network.trace(x).output_shape)
-
     def _is_exact(self, blocks: Sequence[Block], outputs: int) -> bool:
         matrices = [matrix for block in blocks for matrix in block.matrices]
         cheap = outputs <= EXACT_OUTPUTS and outputs * row_work(matrices) <= self.exact_work
@@ -148,8 +146,7 @@ class Linearization:
         if self.softmax_axis is not None and self.softmax_axis % tape.outputs.ndim != axis:
             return None
         inputs = layer_inputs(call, block.matrices[0].bias_start is not None, self.network.dtype)
-        inputs = inputs.flatten(0, -2)
-        inputs = inputs if block.right is None else inputs @ block.right[0]
+        inputs = times(inputs, block.right).flatten(0, -2)
         shape = tape.outputs.movedim(axis, -1).shape
         flat = None if probs is None else probs.movedim(axis, -1).flatten(0, -2)
         return lambda scale: (

@@ -1,27 +1,32 @@
 """A Gaussian at the trained weights (MacKay 1992; Daxberger et al. 2021)."""
 
 import dataclasses
-import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal, final, get_args
 
 import torch
 from torch import Tensor
 
-from dubito.core import initialization
-from dubito.core.data import Batch
 from dubito.core.errors import check_choice, check_count
 from dubito.core.method import Method
 from dubito.core.model import Model, Start
 from dubito.core.network import pick
 from dubito.core.prior import NormalDensity
+from dubito.likelihoods import Quantiles
 from dubito.methods.laplace import evidence, tuning
 from dubito.methods.laplace.accumulation import Accumulation
 from dubito.methods.laplace.evidence import Grouping
 from dubito.methods.laplace.misfit import Misfit, has_learned_scale
-from dubito.methods.laplace.planning import Form, Part, choose_parts, count_directions
+from dubito.methods.laplace.planning import (
+    Form,
+    Part,
+    choose_parts,
+    count_directions,
+    count_outputs,
+)
 from dubito.methods.laplace.posterior import LaplacePosterior, normal_density
 from dubito.methods.laplace.tape import find_matrices
+from dubito.methods.laplace.untrained import UntrainedCheck
 from dubito.methods.map import MAP
 from dubito.priors import ARD
 from dubito.priors.inherited import PosteriorPrior
@@ -41,7 +46,9 @@ class Laplace(Method):
         rounds: How many times to train, each time under the prior that the evidence last favoured.
         tune: What sets the prior's scale: "evidence", "validation" (held-out log likelihood) or
             "none". "auto" leaves a prior with a given scale alone, and otherwise uses validation
-            rows if there are any, or else the evidence, held back where it would hurt predictions.
+            rows if there are any. Without them it starts from the evidence, and strengthens the
+            prior: for labels until uncertainty costs a training row 0.008 nats, and for numbers
+            until it adds at most 12% to the noise's variance, or up to 40% if the network overfits.
         precision_by: Tune one factor for the "network", one for each "layer", or also one for each
             "input" of the first layer (automatic relevance determination).
         linearized: Predict with the linearised network. If False, weight draws go through the
@@ -84,6 +91,11 @@ class Laplace(Method):
         return None if self.start is None else self.start.reinitialize
 
     def fit(self, model: Model) -> LaplacePosterior:
+        if isinstance(model.likelihood, Quantiles):
+            raise ValueError(
+                "Laplace needs a density, which Quantiles() lacks. Use Ensemble() with it, or "
+                "Heteroscedastic() with Laplace."
+            )
         if self.tune == "validation" and model.validation is None:
             raise ValueError("tune='validation' needs rows. Give validation= to dubito.fit.")
         if isinstance(prior := model.prior, PosteriorPrior):
@@ -187,7 +199,7 @@ class Laplace(Method):
         self, model: Model, weights: Tensor, density: NormalDensity
     ) -> tuple[list[Part], int]:
         matrices = find_matrices(model.network, weights, model.example)
-        outputs = math.prod(model.network.trace(model.example).output_shape)
+        outputs = count_outputs(model.network, model.example)
         directions = self.directions or count_directions(matrices, model.data.rows, outputs)
         gradients = model.data.rows * min(directions, outputs)
         parts = choose_parts(
@@ -206,7 +218,7 @@ class Laplace(Method):
         parts, directions = self._plan(model, weights, density)
         shard, team = model.shard()
         accumulation = Accumulation(shard, weights, noise, parts, directions, slope)
-        watch = _TrainingCheck(model) if point is None else lambda outputs, batch: None
+        watch = UntrainedCheck(model) if point is None else lambda outputs, batch: None
         curvature, misfit = accumulation.run(density.precision, watch, team.gather)
         return LaplacePosterior(
             network=model.network,
@@ -233,32 +245,3 @@ def _first_noise(model: Model) -> Tensor:
     if has_learned_scale(model.likelihood) and model.likelihood.noise_size == 1:
         return model.noise_density.mean[0]
     return model.initial_noise(model.network.weights)
-
-
-class _TrainingCheck:
-    """Refuses an untrained network. It reads the first outputs of the curvature's own pass, and
-    makes a pass of its own only to confirm a suspicion."""
-
-    def __init__(self, model: Model) -> None:
-        self.model, self.done = model, False
-        self.seen: list[tuple[Tensor, Tensor]] = []
-        if initialization.plainly_untrained(model.network):
-            self._refuse()
-
-    def __call__(self, outputs: Tensor, batch: Batch) -> None:
-        if self.done:
-            return
-        alike = not self.seen or outputs.shape[1:] == self.seen[0][0].shape[1:]
-        self.seen += [(outputs, batch.y.to(outputs.device))] * alike
-        enough = sum(len(y) for _, y in self.seen) >= min(256, self.model.data.rows)
-        if enough or not alike or sum(f.numel() for f, _ in self.seen) > 2**22:
-            skill = self.model.likelihood.skill(*map(torch.cat, zip(*self.seen, strict=True)))
-            self.done, self.seen = True, []
-            if skill <= 0 and self.model.skill <= 0:
-                self._refuse()
-
-    def _refuse(self) -> None:
-        raise ValueError(
-            "The network looks untrained: on these data it is no better than a constant. "
-            "Train it, or give Laplace(start=MAP()) to train it first."
-        )

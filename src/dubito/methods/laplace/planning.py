@@ -26,6 +26,7 @@ _FULL_RANK = 2048
 _FULL_VALUES = 2**24
 _FULL_VECTOR = 512  # the longest vector that gets a dense block of its own
 _WIDEST_FACTOR = 5000
+_WIDEST_UNREAD = 512
 _BATCH_VALUES = 2**23
 
 
@@ -63,6 +64,11 @@ class Part:
 def row_work(matrices: Sequence[WeightMatrix]) -> int:
     """About how many multiplications these matrices take for one row and direction."""
     return sum(m.positions * (m.shape[1] if m.lookup else m.size) for m in matrices)
+
+
+def count_outputs(network: Network, x: Inputs) -> int:
+    """Of one row."""
+    return math.prod(network.trace(x).output_shape)
 
 
 def count_directions(matrices: Sequence[WeightMatrix], rows: int, outputs: int) -> int:
@@ -119,6 +125,8 @@ def choose_parts(
 
 def _factored(matrix: WeightMatrix, precision: Tensor, widest: int, strict: bool) -> Part:
     _, outputs, inputs = matrix.shape
+    if matrix.row_axis is None and not strict:  # each row's whole gradient meets each factor
+        widest = min(widest, _WIDEST_UNREAD)
     small = matrix.size <= min(widest, _FULL_VECTOR)
     if matrix.lookup or (not strict and varies_by_output(matrix, precision)):
         return Part((matrix,), matrix.size if small else None)
@@ -143,7 +151,7 @@ def batch_rows(
     names = {matrix.name for matrix in matrices}
     first = next((k for k, call in enumerate(trace.calls) if call.weights & names), 0)
     values = sum(call.size for call in trace.calls[first:])
-    values += directions * torch.Size(trace.output_shape).numel()
+    values += directions * count_outputs(network, x)
     for matrix in matrices:
         groups, outputs, inputs = matrix.shape
         if dense or matrix.row_axis is None:

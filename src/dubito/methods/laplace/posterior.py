@@ -38,7 +38,14 @@ def normal_density(prior: Prior, network: Network) -> NormalDensity:
 @final
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class LaplacePosterior(NetworkPosterior):
-    """N(weights, (H + prior precision)^-1), with the likelihood's noise at one value."""
+    """N(weights, (H + prior precision)^-1), with the likelihood's noise at one value.
+
+    Attributes:
+        noise: The likelihood's own parameters: for `Gaussian`, a log scale for each target.
+        linearized: Whether `predict` linearises the network, or runs weight draws through it.
+        best_evidence: What `log_evidence` gives, if the prior and noise were afterwards moved from
+            the evidence's choice for the sake of predictions.
+    """
 
     curvature: Curvature
     misfit: Misfit
@@ -46,10 +53,11 @@ class LaplacePosterior(NetworkPosterior):
     prior_mean: Tensor | None  # None for zero
     trained: Tensor | None  # the mean, or None where it is the network's own weights
     linearized: bool = True
-    best_evidence: float | None = None  # from before the prior and noise were set for predicting
+    best_evidence: float | None = None
 
     @property
     def weights(self) -> Tensor:
+        """The mean of the uncertain weights, as one flat vector."""
         return self.network.weights if self.trained is None else self.trained
 
     @property
@@ -102,7 +110,7 @@ class LaplacePosterior(NetworkPosterior):
     ) -> Tensor:
         """The log evidence under this prior precision and noise, differentiable in both.
 
-        log p(y | w) - (w - m)' P (w - m) / 2 - log det(I + H / P) / 2, at the trained weights w.
+        At the trained weights w it is `log p(y | w) - (w - m)' P (w - m) / 2 - log|I + H / P| / 2`.
         A precision is one number, a flat vector, or values by weight name that broadcast.
         """
         flat = self._flat({} if precision is None else precision)

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -11,9 +12,12 @@ from dubito.core.inputs import Inputs, count_rows, take_rows
 from dubito.core.network import Network
 from dubito.methods.laplace.gradients import dense
 from dubito.methods.laplace.layers import WeightMatrix
-from dubito.methods.laplace.tape import Tape
+from dubito.methods.laplace.planning import count_outputs
+from dubito.methods.laplace.tape import Tape, quiet_vmap
 
 _JACOBIAN_VALUES = 2**22
+# In the widest layer, over the offsets that go through together: as many as there are weights.
+_MOVED_VALUES = (2**19, 2**23)  # at least and at most
 _BACKENDS = threading.Lock()  # the choice of kernels is global, and is put back by one at a time
 
 
@@ -30,17 +34,21 @@ def push_forward(
     The gradient J'u is linear in u, so its own gradient along v is J v. That is one pass for each
     v, and unlike forward mode it works on recurrent layers.
     """
-    outputs = torch.Size(network.trace(x).output_shape).numel()
+    outputs = count_outputs(network, x)
     small = outputs < count and outputs * network.size <= _JACOBIAN_VALUES
     graph = None if small else _transposed_graph(network, weights, matrices, x)
+    room = min(max(_MOVED_VALUES[0], network.used_size(x)), _MOVED_VALUES[1])
+    at_once = max(1, room // (count_rows(x) * network.trace(x).widest))
     for stack in offsets:
-        if graph is not None:
+        if graph is None:
+            yield _output_by_output(network, weights, matrices, x, stack)
+            continue
+        for part in stack.split(at_once):
             try:
-                yield from (_through_graph(network, graph, offset)[None] for offset in stack)
-                continue
+                moves = _through_graph(network, graph, part)
             except RuntimeError:  # an operation that has no second derivative
-                graph = None
-        yield _output_by_output(network, weights, matrices, x, stack)
+                moves = _output_by_output(network, weights, matrices, x, part)
+            yield moves
 
 
 _Graph = tuple[Tensor, dict[int, Tensor]]  # u, and J'u by place in the layout
@@ -72,11 +80,20 @@ def _transposed_graph(
     return cotangent, {k: g for k, g in pairs if g is not None and g.requires_grad}
 
 
-def _through_graph(network: Network, graph: _Graph, offset: Tensor) -> Tensor:
+def _through_graph(network: Network, graph: _Graph, offsets: Tensor) -> Tensor:
+    """Offsets that go through together read each fixed weight once, which is most of the time that
+    a large network takes on a few rows."""
     cotangent, gradients = graph
-    parts = network.unflatten(offset)
-    along = [parts[k] for k in gradients]
-    return torch.autograd.grad(list(gradients.values()), cotangent, along, retain_graph=True)[0]
+
+    def one(offset: Tensor) -> Tensor:
+        parts = network.unflatten(offset)
+        along = [parts[k] for k in gradients]
+        return torch.autograd.grad(list(gradients.values()), cotangent, along, retain_graph=True)[0]
+
+    if len(offsets) > 1:
+        with suppress(RuntimeError), quiet_vmap():
+            return torch.vmap(one)(offsets)
+    return torch.stack([one(offset) for offset in offsets])
 
 
 def _output_by_output(

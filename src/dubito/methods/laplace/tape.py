@@ -1,6 +1,7 @@
 """One forward pass, from which each row's gradients are read without building a Jacobian."""
 
 import dataclasses
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -73,7 +74,7 @@ class Tape:
                     passes.append(self._arrived.copy())
                     self._arrived.clear()
         return [
-            (each[0][0], torch.stack([gradient for _, gradient in each]).to(self.network.dtype))
+            (each[0][0], _stacked(each).to(self.network.dtype))
             for each in zip(*passes, strict=True)
         ]
 
@@ -140,9 +141,10 @@ class Tape:
                 leaves = [v.expand(self.rows, *v.shape).clone().requires_grad_() for v in values]
                 rows = torch.arange(self.rows, device=self.network.device)[:, None]
                 self.network.trace(self.x)  # which must not be taken under vmap
-                outputs = torch.vmap(
-                    lambda own, row: run(own, map_inputs(lambda t: t[row], self.x))[0]
-                )(leaves, rows)
+                with quiet_vmap():
+                    outputs = torch.vmap(
+                        lambda own, row: run(own, map_inputs(lambda t: t[row], self.x))[0]
+                    )(leaves, rows)
                 collect(outputs, leaves, slice(None))
             except RuntimeError:  # recurrent layers, checkpointing, data-dependent control flow
                 leaves = [value.requires_grad_() for value in values]
@@ -150,6 +152,14 @@ class Tape:
                     for row in (slice(i, i + 1) for i in range(self.rows)):
                         collect(self.network.call(take_rows(self.x, row)), leaves, row)
         return {m: m.join(*(results[places[start]] for start in m.starts)) for m in matrices}
+
+
+@contextmanager
+def quiet_vmap() -> Iterator[None]:
+    """Where `vmap` loops by itself it asks the user to report that, though we would loop too."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop")
+        yield
 
 
 def _record(rows: int, anchor: Tensor, arrived: list[Use], call: LayerCall) -> Use:
@@ -166,6 +176,16 @@ def _record(rows: int, anchor: Tensor, arrived: list[Use], call: LayerCall) -> U
             output = output + anchor
         output.register_hook(lambda gradient: arrived.append((kept, gradient)))
     return kept, output
+
+
+def _stacked(passes: Sequence[Use]) -> Tensor:
+    """(passes, ...), stored with the passes beside the features, so that one matrix product over
+    the positions serves them all."""
+    (call, first), *others = passes
+    if not others:
+        return first[None]
+    axis = call.feature_axis % first.ndim
+    return torch.stack([gradient for _, gradient in passes], axis).movedim(axis, 0)
 
 
 def uses_by_start(uses: Sequence[Use]) -> dict[int, list[Use]]:
