@@ -89,10 +89,11 @@ def pairs():
                 "module", method, name, marks=[] if (method, name) in usual else slow
             )
     yield "onnx", "Laplace", "two_inputs"
+    yield "onnx", "MCDropout", "mlp"
     more = {("NaturalPosteriorNetwork", "cnn"), ("GaussianProcessHead", "one_logit")}
     more |= {("Laplace", "transformer"), ("Laplace.kronecker", "transposed_convolution")}
     more |= {("Ensemble", name) for name in ("gpt2_lora", "unet", "lstm")}
-    for method, name in sorted(usual | more):
+    for method, name in sorted((usual | more) - {("MCDropout", "mlp")}):
         yield pytest.param("onnx", method, name, marks=slow)
 
 

@@ -58,6 +58,9 @@ def write(program: torch.export.ExportedProgram, prediction: Prediction, path: P
         value.shape = type(value.shape)(["rows", *value.shape[1:]])
     for node in graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with the paths of this computer
+        for value in node.outputs:  # each is named after its operation, which may be "mean"
+            if not value.is_graph_output():
+                value.name = f"step/{value.name}"
     converted.save(path, external_data=False)
     _check(path, prediction)
 
@@ -77,7 +80,7 @@ def _check(path: Path, prediction: Prediction) -> None:
         raise
     except Exception as error:  # its errors share no narrower class
         raise UnavailableError(
-            f"ONNX Runtime cannot run the prediction: {error}. It lacks some operations in float64 "
+            f"ONNX Runtime cannot run the prediction: {error} It lacks some operations in float64 "
             f"and float16, so fit such a network in float32. Or: {_INSTEAD}"
         ) from error
 

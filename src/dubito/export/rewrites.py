@@ -41,6 +41,7 @@ def rewrites() -> Rewrites:
         aten.native_batch_norm_backward,
         aten.native_layer_norm,
         aten.native_group_norm,
+        aten._weight_norm_interface,
     )
     table: dict[Any, Callable[..., Any]] = {
         **core_aten_decompositions(),
@@ -58,6 +59,7 @@ def rewrites() -> Rewrites:
         aten.max_pool2d_with_indices_backward: partial(_max_pool_backward, 2),
         aten.max_pool3d_with_indices_backward: partial(_max_pool_backward, 3),
         aten.adaptive_max_pool2d_backward: partial(_max_pool_backward, 2),
+        aten._weight_norm_interface_backward: _weight_norm_backward,
         aten.linalg_cholesky_ex: _cholesky,
         aten.special_log_ndtr: _log_ndtr,
         aten.log1p: _log1p,
@@ -127,6 +129,14 @@ def _convolution_backward(
     for axis, size in enumerate(sizes, 2):  # an output's padding may reach past the inputs
         result = result.narrow(axis, 0, size)
     return result, None, None
+
+
+def _weight_norm_backward(
+    gradient: Tensor, direction: Tensor, gain: Tensor, norms: Tensor, axis: int
+) -> tuple[Tensor, Tensor]:
+    """Of gain * direction / norms."""
+    along = (gradient * direction).sum_to_size(gain.shape) / norms
+    return gain / norms * (gradient - direction * along / norms), along
 
 
 def _max_pool_backward(axes: int, gradient: Tensor, inputs: Tensor, *settings: Any) -> Tensor:
