@@ -65,12 +65,14 @@ def check(model, y, inputs=None, atol=1e-8):
     total, means, joint = dense(model, y, inputs)
     steps = np.arange(len(y))
     system = model._system()
-    careful, lagged = kalman.smooth_pairs(system, *net(system, y.reshape(len(y), -1), inputs))
-    for states in (model.smooth(y, inputs=inputs), careful):
+    arrays = net(system, y.reshape(len(y), -1), inputs)
+    pairs = [smooth(system, *arrays) for smooth in (kalman.smooth_pairs, kalman.pairs_by_roots)]
+    for states in (model.smooth(y, inputs=inputs), *(states for states, _ in pairs)):
         assert_allclose(states.log_likelihood, total, atol=10 * atol)
         assert_allclose(states.means, means, atol=atol)
         assert_allclose(states.covariances, joint[steps, :, steps], atol=atol)
-    assert_allclose(lagged, joint[steps[1:], :, steps[:-1]], atol=atol)
+    for _, lagged in pairs:
+        assert_allclose(lagged, joint[steps[1:], :, steps[:-1]], atol=atol)
     assert_allclose(model.log_likelihood(y, inputs=inputs), total, atol=10 * atol)
     filtered = model.filter(y, inputs=inputs)
     _, means, joint = dense(model, y[:-2], None if inputs is None else inputs[:-2])
@@ -78,7 +80,7 @@ def check(model, y, inputs=None, atol=1e-8):
     assert_allclose(filtered.covariances[-3], joint[-1, :, -1], atol=atol)
 
 
-@pytest.mark.parametrize(("m", "p"), [(1, 1), (3, 1), (2, 4), (6, 3)])
+@pytest.mark.parametrize(("m", "p"), [(1, 1), (3, 1), (2, 4), (6, 3), (9, 2), (19, 5)])
 @pytest.mark.parametrize("varying", [False, True])
 @pytest.mark.parametrize("start", ["proper", "diffuse", "mixed"])
 def test_random_systems_with_holes(m, p, varying, start):

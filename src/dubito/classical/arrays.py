@@ -48,11 +48,16 @@ def numbers(value: Any, name: str) -> Array:
     raise TypeError(f"{name} must hold real numbers, got {array.dtype}. Encode them as numbers.")
 
 
+def check_shape(array: Array, name: str, shape: tuple[int, ...]) -> None:
+    if array.shape != shape:
+        raise ValueError(f"{name} must have the shape {shape}, got {array.shape}.")
+
+
 def finite(value: Any, name: str, shape: tuple[int, ...] | None = None) -> Array:
     """A copy of a parameter."""
     array = np.array(numbers(value, name), dtype=float, order="C")
-    if shape is not None and array.shape != shape:
-        raise ValueError(f"{name} must have the shape {shape}, got {array.shape}.")
+    if shape is not None:
+        check_shape(array, name, shape)
     if np.count_nonzero(np.isfinite(array)) < array.size:
         raise ValueError(f"{name} holds {array[~np.isfinite(array)][0]}. Give finite numbers.")
     return array

@@ -324,6 +324,25 @@ def reestimate(counts: Array, pseudocount: float, probs: Array) -> None:
 
 
 @compiled
+def reestimate_chain(
+    marginals: Array,
+    bounds: Array,
+    moves: Array,
+    pseudocount: float,
+    initial: Array,
+    transition: Array,
+) -> tuple[Array, Array]:
+    """New first and transition probabilities, in one call, which on short chains is the cost."""
+    starts, first, later = np.zeros((1, len(initial))), initial.copy(), transition.copy()
+    for s in range(len(bounds) - 1):
+        for j in range(len(initial)):
+            starts[0, j] += marginals[bounds[s], j]
+    reestimate(starts, pseudocount, first.reshape(1, -1))
+    reestimate(moves[0], pseudocount, later)
+    return first, later
+
+
+@compiled
 def _pick(weights: Array, uniform: float) -> int:
     left, choice = uniform * weights.sum(), 0
     for i in range(len(weights)):

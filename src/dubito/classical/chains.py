@@ -6,6 +6,7 @@ Smaller transitions are raised to the floor, and the posterior says how much of 
 a step. If that is more than rounding, the slower recursions on logarithms give the answer.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, final
 
@@ -48,15 +49,6 @@ def normalized_rows(table: Array, scratch: Scratch) -> tuple[Array, Array]:
     return odds, peaks + np.log(mass)
 
 
-def reestimated(counts: Array, previous: Array, pseudocount: float) -> Array:
-    """The M step for probabilities along the last axis."""
-    probs, shape = previous.copy(), (-1, previous.shape[-1])
-    loops.reestimate(
-        np.ascontiguousarray(counts).reshape(shape), float(pseudocount), probs.reshape(shape)
-    )
-    return probs
-
-
 def check_possible(totals: Array) -> None:
     if totals.min() == -np.inf:
         raise ValueError(
@@ -67,7 +59,7 @@ def check_possible(totals: Array) -> None:
 
 
 @final
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Chain:
     """A path scores initial[z_0] + sum of transition[z_t-1, z_t] + sum of table[rows[t], z_t].
 
@@ -93,28 +85,40 @@ class Chain:
     def totals(self) -> Array:
         """The log of the sum over all paths, for each sequence."""
         moves = self._moves()
-        return self.smooth().totals if moves.raised else self._forward(moves)[0]
+        return self.smooth().totals if moves.raised else self._forward(moves, alone=True)[0]
 
     def filter(self) -> tuple[Array, Array]:
         """The totals, and each step's probabilities given the steps up to it."""
         if (moves := self._moves()).raised:
             totals, filtered, _ = self._in_logs(0)
             return totals, np.exp(filtered, out=filtered)
-        return self._forward(moves)[:2]
+        return self._forward(moves, alone=True)[:2]
 
     def smooth(self, by_sequence: bool = False) -> Smoothed:
+        return self.begin(by_sequence)[1]()
+
+    def begin(self, by_sequence: bool = False) -> tuple[Array, Callable[[], Smoothed]]:
+        """The totals, and a function that finishes smoothing, for at most one call."""
         groups = len(self.bounds) - 1 if by_sequence else 1
         exact, floored, peak, raised = moves = self._moves()
         if peak == -np.inf:
-            return self._in_logs(groups)
+            done = self._in_logs(groups)
+            return done.totals, lambda: done
         totals, marginals, odds, scales = self._forward(moves)
-        pairs, few = np.zeros((groups, *exact.shape)), _few(len(exact))
-        loops.backward(
-            few, floored.T.copy(), odds, self.rows, self.bounds, marginals, scales, pairs
-        )
-        if raised and np.vdot(pairs.sum(0), floored - exact) > 1e-14:
-            return self._in_logs(groups)
-        return Smoothed(totals, marginals, pairs * exact)
+
+        def finish() -> Smoothed:
+            pairs, few = np.zeros((groups, *exact.shape)), _few(len(exact))
+            loops.backward(
+                few, floored.T.copy(), odds, self.rows, self.bounds, marginals, scales, pairs
+            )
+            if raised and np.vdot(pairs.sum(0), floored - exact) > 1e-14:
+                return self._in_logs(groups)
+            return Smoothed(totals, marginals, pairs * exact)
+
+        if not raised:
+            return totals, finish
+        done = finish()
+        return done.totals, lambda: done
 
     def viterbi(self) -> tuple[Array, Array]:
         """The best path's score for each sequence, and those paths end to end. A table that lives
@@ -145,9 +149,11 @@ class Chain:
         exact, floored = np.empty(self.transition.shape), np.empty(self.transition.shape)
         return _Moves(exact, floored, *loops.odds_of_moves(self.transition, exact, floored))
 
-    def _forward(self, moves: _Moves) -> tuple[Array, Array, Array, Array]:
+    def _forward(self, moves: _Moves, alone: bool = False) -> tuple[Array, Array, Array, Array]:
+        """With no backward pass to come, a step's probabilities may overwrite its odds."""
         odds, peaks = scaled_rows(self.table, self.scratch)
-        filtered, scales = self._steps(), self.scratch.array("scales", len(self.rows))
+        filtered = odds if alone and self.table is self.scratch.get("table") else self._steps()
+        scales = self.scratch.array("scales", len(self.rows))
         totals, few = np.empty(len(self.bounds) - 1), _few(len(self.initial))
         loops.forward(
             few, self._arrays(), moves.floored, moves.peak, odds, peaks, filtered, scales, totals

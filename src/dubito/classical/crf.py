@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from dubito.classical import crf_features, crf_loops, em, quasi_newton
-from dubito.classical.arrays import Array, Scratch
+from dubito.classical.arrays import Array, Scratch, check_shape
 from dubito.classical.chains import Chain
 from dubito.classical.crf_features import Tokens
 from dubito.classical.estimator import Estimator
@@ -63,7 +63,7 @@ class ChainCRF(Estimator):
         observed = field.observed(truth)
 
         def objective(weights: Array) -> tuple[float, Array]:
-            totals, marginals, moves = field.chain(weights).smooth()
+            totals, marginals, moves = field.chain(*field.split(weights)).smooth()
             slope = observed - self.prior_precision * weights
             value = weights @ (observed + slope) / 2 - totals.sum()
             return value, slope - field.totals(marginals, moves[0])
@@ -89,14 +89,14 @@ class ChainCRF(Estimator):
 
     def predict(self, x: Any, lengths: Any = None) -> list[list[Any]]:
         """The most probable labels of each sequence. Unseen features are ignored."""
-        field, weights = self._field(x, lengths)
-        path = field.chain(weights).viterbi()[1]
+        field, chain = self._field(x, lengths)
+        path = chain.viterbi()[1]
         return [each.tolist() for each in field.data.split(self.classes_[path])]
 
     def predict_proba(self, x: Any, lengths: Any = None) -> list[Array]:
         """Each sequence's marginals (tokens, labels), whose columns follow `classes_`."""
-        field, weights = self._field(x, lengths)
-        return field.data.split(field.chain(weights).smooth().marginals)
+        field, chain = self._field(x, lengths)
+        return field.data.split(chain.smooth().marginals)
 
     def predict_distribution(self, x: Any, lengths: Any = None) -> Predictive:
         """The marginals of all tokens end to end, as labels numbered by `classes_`."""
@@ -107,22 +107,36 @@ class ChainCRF(Estimator):
 
     def log_likelihood(self, x: Any, y: Any, lengths: Any = None) -> float:
         """The total log probability of the labels given the features; -inf for an unseen label."""
-        field, weights = self._field(x, lengths)
+        field, chain = self._field(x, lengths)
         flat = crf_features.labels(y, field.data)
         if not np.isin(flat, self.classes_).all():
             return -np.inf
         observed = field.observed(np.searchsorted(self.classes_, flat))
-        return float(weights @ observed - field.chain(weights).totals().sum())
+        weights = np.concatenate([self.weights_, self.transition_.ravel(), self.start_, self.end_])
+        return float(weights @ observed - chain.totals().sum())
 
-    def _field(self, x: Any, lengths: Any) -> tuple["_Field", Array]:
+    def _check_fitted(self) -> None:
+        count, features = len(self.classes_), len(self.offsets_) - 1
+        if {self.offsets_.dtype.kind, self.labels_.dtype.kind} != {"i"}:
+            raise ValueError("offsets_ and labels_ must be whole numbers.")
+        self.coef_.check_format(full_check=True)
+        check_shape(self.weights_, "weights_", (self.offsets_[-1],))
+        check_shape(self.transition_, "transition_", (count, count))
+        check_shape(self.start_, "start_", (count,))
+        check_shape(self.end_, "end_", (count,))
+        if not all(0 <= row < features for row in (self.features_ or {}).values()):
+            raise ValueError(f"features_ must name rows from 0 to {features - 1}.")
+
+    def _field(self, x: Any, lengths: Any) -> tuple["_Field", Chain]:
         self._require_fit("weights_")
         data, features = crf_features.tokens(x, lengths, self.features_), len(self.offsets_) - 1
         if (data.names is None) != (self.features_ is None) or data.matrix.shape[1] != features:
             fitted = f"{features} columns" if self.features_ is None else "named features"
             raise ValueError(f"The model was fitted on {fitted}. Give features of the same form.")
-        offsets, labels = self.offsets_.astype(np.uint32), self.labels_.astype(np.uint16)
-        parts = [self.weights_, self.transition_.ravel(), self.start_, self.end_]
-        return _Field(data, offsets, labels, len(self.classes_)), np.concatenate(parts)
+        # Views, since a copy of a large model would cost more than labelling one sentence.
+        offsets, labels = (each.view(f"u{each.itemsize}") for each in (self.offsets_, self.labels_))
+        field = _Field(data, offsets, labels, len(self.classes_))
+        return field, field.chain(self.weights_, self.transition_, self.start_, self.end_)
 
 
 @final
@@ -141,8 +155,7 @@ class _Field:
         own, transition, start, end = np.split(weights, cuts)
         return own, transition.reshape(self.count, self.count), start, end
 
-    def chain(self, weights: Array) -> Chain:
-        own, transition, start, end = self.split(weights)
+    def chain(self, own: Array, transition: Array, start: Array, end: Array) -> Chain:
         crf_loops.scores(self.arrays, self.offsets, self.labels, own, self.table)
         self.table[self.bounds[1:] - 1] += end
         return Chain(start, transition, self.table, self.rows, self.bounds, self.scratch)

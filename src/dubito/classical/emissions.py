@@ -9,8 +9,7 @@ import torch
 from scipy.special import gammaln
 
 from dubito.classical.arrays import Array, Scratch, finite, log, probabilities
-from dubito.classical.chain_loops import UNUSED
-from dubito.classical.chains import reestimated
+from dubito.classical.chain_loops import UNUSED, reestimate
 from dubito.core.distributions import Distribution, Labels
 from dubito.core.errors import check_count
 from dubito.core.storage import saved
@@ -84,8 +83,8 @@ class Emission(ABC):
 
 
 def log_dirichlet(probs: Array, pseudocount: float) -> float:
-    """The log prior, up to a constant, that `reestimated` maximises beside the likelihood."""
-    return pseudocount * np.log(probs[probs > 0]).sum() if pseudocount else 0.0
+    """The log prior, up to a constant, that `reestimate` maximises beside the likelihood."""
+    return pseudocount * np.log(probs[probs > 0]).sum()
 
 
 def clusters(data: Observations, count: int, random: np.random.Generator) -> tuple[Array, Array]:
@@ -189,7 +188,9 @@ class CategoricalEmission(Emission):
         return table
 
     def maximized(self, data: Observations, weights: Array, pseudocount: float = 0.0) -> Self:
-        return replace(self, probs=reestimated(weights[:-1].T, self.probs, pseudocount))
+        probs = self.probs.copy()
+        reestimate(weights[:-1].T.copy(), pseudocount, probs)
+        return type(self)(probs, self.n_symbols)
 
     def log_prior(self, pseudocount: float) -> float:
         return log_dirichlet(self.probs, pseudocount)
@@ -253,7 +254,7 @@ class PoissonEmission(Emission):
         seen, counts = _split_missing(data.values)
         exposure = weights.T @ seen
         rates = np.divide(weights.T @ counts, exposure, self.rates.copy(), where=exposure > UNUSED)
-        return replace(self, rates=rates)
+        return type(self)(rates)
 
     def sample(self, states: Array, random: np.random.Generator) -> Array:
         return random.poisson(self.rates[states])

@@ -40,7 +40,12 @@ class Estimator(BaseEstimator):
         for name, value in fitted.items():
             if name.endswith("_") and not name.startswith("_"):
                 setattr(model, name, value)
+        if fitted:
+            model._check_fitted()
         return model
+
+    def _check_fitted(self) -> None:
+        """Refuse values from a file that disagree in shape: compiled loops check no indices."""
 
 
 def generator(random_state: Any) -> np.random.Generator:

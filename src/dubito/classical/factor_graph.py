@@ -108,12 +108,10 @@ class FactorGraph(Estimator):
             total, counts = _expect(factors, rows, learn=True)
 
             def update() -> list[Factor]:
-                fitted = list(factors)
-                for i, (variables, logs) in enumerate(factors):
-                    (model,) = JunctionTree(fitted).marginals([variables])
-                    ratio = log(counts[i] / len(rows)) - np.log(model.clip(1e-300))
-                    fitted[i] = Factor(variables, logs + ratio - (logs + ratio).max())
-                return fitted
+                scopes, shares = [f.variables for f in factors], [c / len(rows) for c in counts]
+                ratios = JunctionTree(factors).matching(scopes, shares)
+                tables = (f.logs + ratio for f, ratio in zip(factors, ratios, strict=True))
+                return [Factor(s, t - t.max()) for s, t in zip(scopes, tables, strict=True)]
 
             return total, update
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from dubito.classical import gaussian_loops as loops
-from dubito.classical.arrays import Array, finite, missing_patterns
+from dubito.classical.arrays import Array, check_shape, finite, missing_patterns
 from dubito.classical.chain_loops import UNUSED
 from dubito.classical.emissions import Emission, Observations, clusters
 from dubito.core.distributions import Bell
@@ -24,19 +24,21 @@ class Measurements(Observations):
     groups: list[tuple[Any, Any, Array]]
 
     @cached_property
-    def spread(self) -> Array:
-        """Each column's scale, from the usual gap between its sorted values. Unlike a standard
-        deviation, it ignores outliers and the space between clusters."""
-        spread = np.ones(self.values.shape[1])
+    def squared_spread(self) -> Array:
+        """Each column's scale, squared, from the usual gap between its sorted values. Unlike a
+        variance, it ignores outliers and the space between clusters."""
+        squares = np.empty(self.values.shape[1])
         for i, column in enumerate(self.values.T):
-            seen = column[~np.isnan(column)]
-            ranked = np.sort(seen[:: len(seen) // 1000 + 1])
+            seen = column if isinstance(self.groups[0][0], slice) else column[~np.isnan(column)]
+            ranked = seen[:: len(seen) // 1000 + 1].copy()
+            ranked.sort()
             gaps = ranked[1:] - ranked[:-1]
-            if len(gaps := np.sort(gaps[gaps > 0])):
-                spread[i] = gaps[len(gaps) // 2] * len(gaps) / 2.5
+            gaps.sort()
+            count = int(np.count_nonzero(gaps))
+            spread = gaps.item(len(gaps) - count + count // 2) * count / 2.5 if count else 1.0
             # Finer detail than this is lost to rounding.
-            spread[i] = max(spread[i], 1e-7 * abs(ranked[len(ranked) // 2]))
-        return spread
+            squares[i] = max(spread, 1e-7 * abs(ranked.item(len(ranked) // 2))) ** 2
+        return squares
 
 
 @saved
@@ -77,14 +79,14 @@ class GaussianEmission(Emission):
         shape = means.shape if self.diagonal else (*means.shape, means.shape[1])
         given = finite(self.covariances, "covariances")
         given = given.reshape(shape) if given.size == means.size == states else given
-        given = finite(given, f"covariances, with covariance={self.covariance!r},", shape)
+        check_shape(given, f"covariances, with covariance={self.covariance!r},", shape)
         least = given.min() if self.diagonal else np.linalg.eigvalsh(given).min()
         if least <= 0 or not (self.diagonal or abs(given - given.mT).max() <= 1e-6 * given.max()):
             raise ValueError(
                 "covariances must be symmetric and positive definite; their least eigenvalue is "
                 f"{least:g}. If one is singular, add a small number to its diagonal."
             )
-        return replace(self, means=means, covariances=given)
+        return self._with(means, given)
 
     def observe(self, values: Array) -> Measurements:
         values = values.astype(float, copy=False)
@@ -98,11 +100,11 @@ class GaussianEmission(Emission):
         return Measurements(values, np.arange(len(values)), groups)
 
     def admissible(self, data: Measurements) -> Self:
-        return replace(self, covariances=self._floored(self.covariances, data.spread))
+        return self._with(self.means, self._floored(self.covariances, data))
 
     def start(self, data: Measurements, states: int, random: np.random.Generator) -> Self:
         means, variances = clusters(data, states, random)
-        variances = np.maximum(variances, max(self.floor, 1e-3) * data.spread**2)
+        variances = np.maximum(variances, max(self.floor, 1e-3) * data.squared_spread)
         shared = variances if self.diagonal else np.diag(variances)
         means = means if self.means is None else self.means
         return replace(self, means=means, covariances=np.stack([shared] * states))
@@ -110,15 +112,14 @@ class GaussianEmission(Emission):
     def log_likelihoods(self, data: Measurements) -> Array:
         table = data.scratch.array("table", len(data.values), len(self.means))
         for rows, seen, values in data.groups:
-            if self._has_only_variances():
-                whitening = self._as_matrices(self.covariances)[:, seen] ** -0.5
-            else:
-                whitening = np.linalg.inv(np.linalg.cholesky(self.covariances[:, seen][..., seen]))
-            part = table if isinstance(rows, slice) else np.empty((len(rows), len(self.means)))
-            means, whitening = self.means[:, seen].copy(), np.ascontiguousarray(whitening)
-            loops.log_densities(values, means, whitening, part)
-            if part is not table:
-                table[rows] = part
+            if isinstance(rows, slice):
+                loops.log_densities(values, self.means, self._whitening(self.covariances), table)
+                continue
+            own = self.covariances[:, seen]
+            whitening = self._whitening(own if self.diagonal else own[..., seen])
+            part = np.empty((len(rows), len(self.means)))
+            loops.log_densities(values, self.means[:, seen].copy(), whitening, part)
+            table[rows] = part
         return table
 
     def moments(self, data: Measurements, weights: Array) -> tuple[Array, Array, Array]:
@@ -127,14 +128,16 @@ class GaussianEmission(Emission):
         states = len(self.means)
         counts, sums = np.zeros(states), np.zeros(self.means.shape)
         squares = np.zeros(self.covariances.shape)
+        if isinstance(data.groups[0][0], slice):
+            matrices = self._as_matrices(squares)
+            loops.moments(data.groups[0][2], weights, self.means, counts, sums, matrices)
+            return counts, sums, squares
         for rows, seen, values in data.groups:
             if not (width := len(values)):
                 continue
             count, first = np.zeros(states), np.zeros((states, width))
             second = np.zeros((states, width, 1 if self.diagonal else width))
             loops.moments(values, weights[rows], self.means[:, seen].copy(), count, first, second)
-            if isinstance(rows, slice):
-                return count, first, second.reshape(squares.shape)
             counts += count
             if self.diagonal:
                 sums[:, seen] += first
@@ -160,9 +163,16 @@ class GaussianEmission(Emission):
         means, covariances = self.means.copy(), self.covariances.copy()
         matrices = self._as_matrices(covariances)
         loops.recenter(counts, sums, squares.reshape(matrices.shape), UNUSED, means, matrices)
-        return type(self)(
-            means, self._floored(covariances, data.spread), self.covariance, self.floor
-        )
+        return self._with(means, self._floored(covariances, data))
+
+    def _with(self, means: Array, covariances: Array) -> Self:
+        return type(self)(means, covariances, self.covariance, self.floor)
+
+    def _whitening(self, covariances: Array) -> Array:
+        """The inverse of each Cholesky factor, with a width of one if it is diagonal."""
+        if self._has_only_variances():
+            return np.power(covariances, -0.5, order="C").reshape(*covariances.shape[:2], 1)
+        return np.ascontiguousarray(np.linalg.inv(np.linalg.cholesky(covariances)))
 
     def _has_only_variances(self) -> bool:
         return self.covariances.size == self.means.size
@@ -170,12 +180,12 @@ class GaussianEmission(Emission):
     def _as_matrices(self, covariances: Array) -> Array:
         return covariances.reshape(*self.means.shape, -1)
 
-    def _floored(self, covariances: Array, spread: Array) -> Array:
+    def _floored(self, covariances: Array, data: Measurements) -> Array:
         """Clipping eigenvalues is the exact M step under the floor, so EM still never falls.
         Adding to the diagonal would not be."""
         if self._has_only_variances():
-            return np.maximum(covariances, self.floor * spread**2)
-        units = spread[:, None] * spread
+            return np.maximum(covariances, self.floor * data.squared_spread)
+        units = np.sqrt(data.squared_spread[:, None]) * np.sqrt(data.squared_spread)
         values, vectors = np.linalg.eigh(covariances / units)
         lift = np.maximum(np.maximum(self.floor, 1e-14 * values[:, -1:]) - values, 0)
         lifted = covariances + (vectors * lift[:, None]) @ vectors.mT * units

@@ -1,5 +1,6 @@
 """Hidden Markov models, fitted by Baum-Welch (Rabiner 1989)."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple, Self, final
@@ -9,7 +10,7 @@ import torch
 
 from dubito.classical import chain_loops, em
 from dubito.classical.arrays import Array, log, probabilities
-from dubito.classical.chains import Chain, check_possible, markov_paths, reestimated
+from dubito.classical.chains import Chain, check_possible, markov_paths
 from dubito.classical.emissions import (
     CategoricalEmission,
     Emission,
@@ -41,6 +42,20 @@ class _Parameters(NamedTuple):
     @property
     def complete(self) -> bool:
         return self.initial is not None and self.transition is not None and self.emission.complete
+
+    def checked(self, states: int) -> "_Parameters":
+        initial, transition, emission = self
+        if initial is not None:
+            initial = probabilities(initial, "initial", (states,))
+        if transition is not None:
+            transition = probabilities(transition, "transition", (states, states))
+        return _Parameters(initial, transition, emission.checked(states))
+
+    def log_prior(self, pseudocount: float) -> float:
+        chain = log_dirichlet(self.initial, pseudocount) + log_dirichlet(
+            self.transition, pseudocount
+        )
+        return chain + self.emission.log_prior(pseudocount)
 
     def chain(self, data: Observations, bounds: Array) -> Chain:
         table = self.emission.log_likelihoods(data)
@@ -92,28 +107,28 @@ class HiddenMarkovModel(Estimator):
         """Fit to one sequence or several, by Baum-Welch."""
         em.check_settings(self.max_iter, self.tol, self.n_init)
         check_nonnegative("pseudocount", self.pseudocount)
-        given, prior = self._given(), self.pseudocount
+        given, prior = self._given(), float(self.pseudocount)
         values, bounds, _ = sequences(x, lengths, given.emission.columns)
         data = given.emission.observe(values)
         check_observed(values)
-        firsts = bounds[:-1]
 
         def step(now: _Parameters) -> tuple[float, Callable[[], _Parameters]]:
-            totals, marginals, moves = now.chain(data, bounds).smooth()
+            totals, finish = now.chain(data, bounds).begin()
 
             def update() -> _Parameters:
+                _, marginals, moves = finish()
                 weights = marginals
                 if data.shared:
                     weights = np.zeros((len(data.values), self.n_states))
                     chain_loops.collect(marginals, data.rows, weights)
+                initial, transition = chain_loops.reestimate_chain(
+                    marginals, bounds, moves, prior, now.initial, now.transition
+                )
                 return _Parameters(
-                    reestimated(marginals.take(firsts, 0).sum(0), now.initial, prior),
-                    reestimated(moves[0], now.transition, prior),
-                    now.emission.maximized(data, weights, prior),
+                    initial, transition, now.emission.maximized(data, weights, prior)
                 )
 
-            log_prior = log_dirichlet(now.initial, prior) + log_dirichlet(now.transition, prior)
-            return totals.sum() + log_prior + now.emission.log_prior(prior), update
+            return math.fsum(totals.tolist()) + (now.log_prior(prior) if prior else 0.0), update
 
         starts = self._starts(given, data)
         runs = (em.climb(step, start, self.max_iter, self.tol, len(values)) for start in starts)
@@ -233,12 +248,10 @@ class HiddenMarkovModel(Estimator):
         if not isinstance(emission, Emission):
             check_choice("emission, unless it is an Emission,", emission, tuple(_EMISSIONS))
             emission = _EMISSIONS[emission]()
-        initial, transition, states = self.initial, self.transition, self.n_states
-        if initial is not None:
-            initial = probabilities(initial, "initial", (states,))
-        if transition is not None:
-            transition = probabilities(transition, "transition", (states, states))
-        return _Parameters(initial, transition, emission.checked(states))
+        return _Parameters(self.initial, self.transition, emission).checked(self.n_states)
+
+    def _check_fitted(self) -> None:
+        self._parameters().checked(len(self.initial_))
 
     def _starts(self, given: _Parameters, data: Observations) -> Iterator[_Parameters]:
         if given.complete:

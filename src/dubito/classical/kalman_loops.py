@@ -14,10 +14,12 @@ import numpy as np
 
 from dubito.classical.arrays import Array
 from dubito.classical.compiling import compiled_bare, compiled_counting, compiled_step
+from dubito.classical.tiles import LANES, ROWS, tile
 
 CANCELLATION = 1e7  # the largest ratio of terms to their difference that is accepted
 _STEADY = 1e-13
 _FEW = 4  # For results with no more entries than this, plain loops beat a call to BLAS.
+_MANY = 64  # With more columns or terms than this, BLAS beats tiles.
 
 
 @compiled_counting
@@ -25,8 +27,22 @@ def _blas(left: Array, right: Array, result: Array) -> None:
     np.dot(left, right, result)
 
 
+@compiled_bare
+def _tiled(left: Array, right: Array, result: Array, lower: bool) -> None:
+    """The last tiles overlap those before them, so no edge needs code of its own."""
+    last, edge = len(result) - 1, result.shape[1] - LANES
+    for i in range(0, last + 1, ROWS):
+        rows = (i, min(i + 1, last), min(i + 2, last), min(i + 3, last))
+        for j in range(0, rows[-1] + 1 if lower else edge + LANES, 2 * LANES):
+            tile(left, right, result, (*rows, min(j, edge), min(j + LANES, edge)))
+
+
 @compiled_step
-def _product(left: Array, right: Array, result: Array) -> None:
+def _product(left: Array, right: Array, result: Array, lower: bool = False) -> None:
+    """With `lower`, entries above the diagonal may be left out."""
+    if LANES <= result.shape[1] <= _MANY and len(right) <= _MANY:
+        _tiled(left, right, result, lower)
+        return
     if result.size > _FEW or len(right) > _FEW:
         _blas(left, right, result)
         return
@@ -36,6 +52,22 @@ def _product(left: Array, right: Array, result: Array) -> None:
             for k in range(min(len(right), _FEW)):
                 total += left[i, k] * right[k, j]
             result[i, j] = total
+
+
+@compiled_step
+def _move(matrix: Array, vector: Array, moved: Array) -> None:
+    """moved[0] = vector @ matrix. The second row of `moved` is scratch."""
+    m = len(vector)
+    if m >= LANES:
+        for i in range(m):
+            moved[1, i] = vector[i]
+        _tiled(moved[1:], matrix, moved[:1], False)
+        return
+    for i in range(m):
+        entry = 0.0
+        for j in range(m):
+            entry += vector[j] * matrix[j, i]
+        moved[0, i] = entry
 
 
 @compiled_step
@@ -62,24 +94,24 @@ def _clear(matrix: Array) -> None:
 
 @compiled_step
 def _sandwich(outer: Array, entries: Array, inner: Array, work: Array, result: Array) -> None:
-    """result = outer inner outer', for a symmetric `inner`, which may be `result` itself."""
+    """result = outer' inner outer, for a symmetric `inner`, which may be `result` itself."""
     m = len(inner)
     if len(entries):
         _clear(work)
         for entry in range(len(entries)):
             i, k = entries[entry, 0], entries[entry, 1]
-            factor = outer[i, k]
+            factor = outer[k, i]
             for j in range(m):
                 work[i, j] += factor * inner[k, j]
         _clear(result)
         for entry in range(len(entries)):
             i, k = entries[entry, 0], entries[entry, 1]
-            factor = outer[i, k]
+            factor = outer[k, i]
             for j in range(np.int64(i) + 1):
                 result[i, j] += factor * work[j, k]
     else:
-        _product(outer, inner, work)
-        _product(work, outer.T, result)
+        _product(inner, outer, work)
+        _product(outer.T, work, result, True)
     for i in range(m):
         for j in range(i):
             result[j, i] = result[i, j]
@@ -168,7 +200,7 @@ def _condition(
 
 def scratch_for(m: int, p: int) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
     """The working arrays of `forward` and of `backward`."""
-    shared = (np.zeros((m, m)), np.zeros((m, m)), np.zeros(m))
+    shared = (np.zeros((m, m)), np.zeros((m, m)), np.zeros((2, m)))
     own = (np.zeros(p), np.zeros((p, p)), np.zeros((p, m)), np.zeros(p, bool))
     return shared + own, (*shared, np.zeros((m, m)), np.zeros((2, 2 * p, m)))
 
@@ -194,7 +226,7 @@ def forward(
     each slot's whitened observation matrix, gains and precisions. Steady steps share a slot.
     A record of length one is only scratch.
     """
-    transition, observation, state_noise, noise, drift = system
+    reverse, observation, state_noise, noise, drift = system  # A is given transposed
     slots, innovations, whites, gains, precisions = record
     m, p = len(mean), y.shape[1]
     work, previous, moved, residuals, root, white, seen = scratch
@@ -206,13 +238,13 @@ def forward(
             present = not math.isnan(y[t, i])
             changed |= present != seen[i]
             seen[i] = present
-        now = np.uint64(min(t, len(transition) - 1))
+        now = np.uint64(min(t, len(reverse) - 1))
         if changed or not steady:
             if changed:
                 sensors = observation[min(t, len(observation) - 1)]
                 whitening = _whiten(noise[min(t, len(noise) - 1)], sensors, seen, root, white)
             if t:
-                _sandwich(transition[now], entries, covariance, work, covariance)
+                _sandwich(reverse[now], entries, covariance, work, covariance)
                 _add(1.0, state_noise[min(t, len(state_noise) - 1)], covariance)
             slot = min(slot + 1, len(gains) - 1)
             _copy(white, whites[slot])
@@ -220,17 +252,13 @@ def forward(
             normalizer += whitening
             if math.isnan(normalizer):
                 return total, t
-            steady = len(transition) == len(state_noise) == 1 and _settled(covariance, previous)
+            steady = len(reverse) == len(state_noise) == 1 and _settled(covariance, previous)
 
         if t:
             which = np.uint64(min(t, len(drift) - 1))
+            _move(reverse[now], mean, moved)
             for i in range(m):
-                entry = drift[which, i]
-                for j in range(m):
-                    entry += transition[now, i, j] * mean[j]
-                moved[i] = entry
-            for i in range(m):
-                mean[i] = moved[i]
+                mean[i] = moved[0, i] + drift[which, i]
         row, place = np.uint64(min(t, len(slots) - 1)), np.uint64(slot)
         slots[row] = slot
         total -= normalizer
@@ -285,7 +313,7 @@ def _inform(
 
 @compiled_bare
 def backward(
-    reverse: Array,
+    transition: Array,
     entries: Array,
     start: int,
     means: Array,
@@ -297,8 +325,8 @@ def backward(
 ) -> int:
     """Turn filtered moments a, P into a + P r and P - P N P, in place, back to step `start`.
 
-    `reverse` holds the transposed transitions. `score` r and `information` N start at zero, and
-    end as those of the step before `start`. Gives the step at which it gave up, or -1.
+    `score` r and `information` N start at zero, and end as those of the step before `start`.
+    Gives the step at which it gave up, or -1.
     """
     slots, innovations, whites, gains, precisions = record
     (steps, m), p = means.shape, whites.shape[1]
@@ -306,11 +334,9 @@ def backward(
     dense, steady = entries[:0], False
     for step in range(steps - 1, start - 1, -1):
         t, slot = np.uint64(step), np.uint64(slots[step])
+        _move(covariances[t], score, moved)
         for i in range(m):
-            entry = 0.0
-            for j in range(m):
-                entry += covariances[t, i, j] * score[j]
-            means[t, i] += entry
+            means[t, i] += moved[0, i]
         repeated = step < steps - 1 and slots[step] == slots[step + 1]
         steady = repeated and (steady or _settled(information, previous))
         if not repeated:
@@ -335,15 +361,11 @@ def backward(
                 entry -= gains[slot, i, j] * score[j]
             for j in range(m):
                 score[j] += whites[slot, i, j] * entry
-        now = np.uint64(min(step, len(reverse) - 1))
+        now = np.uint64(min(step, len(transition) - 1))
+        _move(transition[now], score, moved)
         for i in range(m):
-            entry = 0.0
-            for j in range(m):
-                entry += reverse[now, i, j] * score[j]
-            moved[i] = entry
-        for i in range(m):
-            score[i] = moved[i]
+            score[i] = moved[0, i]
         if not steady:
             _inform(information, whites[slot], gains[slot], precisions[slot], pair, work)
-            _sandwich(reverse[now], entries, information, work, information)
+            _sandwich(transition[now], entries, information, work, information)
     return -1

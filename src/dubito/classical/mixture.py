@@ -109,6 +109,9 @@ class GaussianMixture(Estimator):
         components = random.choice(len(self.weights_), n, p=self.weights_)
         return gaussians.sample(components, random), components
 
+    def _check_fitted(self) -> None:
+        self._gaussians().checked(len(self.weights_))
+
     def _gaussians(self) -> GaussianEmission:
         self._require_fit("means_")
         kind = "full" if self.covariances_.ndim == 3 else "diagonal"

@@ -6,7 +6,7 @@ from typing import Any, Self, final
 import numpy as np
 
 from dubito.classical import root_loops
-from dubito.classical.arrays import Array, numbers, table
+from dubito.classical.arrays import Array, check_shape, numbers, table
 from dubito.classical.forecasts import gaussian_predictive
 from dubito.classical.kalman import root_arrays
 from dubito.classical.system import System, window
@@ -35,6 +35,12 @@ class OnlineFilter:
     sources: Array  # see root_loops.py
     steps: int = 0
     log_likelihood: float = 0.0
+
+    def __post_init__(self) -> None:
+        m = self.system.states
+        check_shape(self.mean, "mean", (m,))
+        check_shape(self.sources, "sources", (2 * m, m))
+        require_count("steps", self.steps, least=0)
 
     @property
     def covariance(self) -> Array:
@@ -96,8 +102,8 @@ class OnlineFilter:
         mean, sources = self.mean.copy(), self.sources.copy()
         means, roots = np.empty((kept, m)), np.empty((kept, 2 * m, m))
         net, arrays = np.ascontiguousarray(y - offset), self._arrays(drift, len(y))
-        total = root_loops.forward(
-            arrays, net, self.steps > 0, mean, sources, means, roots, np.empty((0, m, m))
+        total, _ = root_loops.forward(
+            arrays, net, len(y), self.steps > 0, mean, sources, means, roots, np.empty((0, m, m))
         )
         check_possible(total)
         return total, mean, sources, means, roots
@@ -107,22 +113,28 @@ class OnlineFilter:
         *_, means, roots = self._run(y, inputs, keep=True)
         drift, offset = self.system.offsets(inputs, steps, self.steps)
         transition, observation, state_root, noise_root, _ = self._arrays(drift, steps)
-        means = np.concatenate([self.mean[None], means[:-1]])
+        # Each observation is read from the filtered state before it, through C A.
+        reach = observation @ transition
+        mean = (reach @ np.concatenate([self.mean[None], means[:-1]])[..., None])[..., 0]
+        mean += (observation @ drift[..., None])[..., 0]
         roots = np.concatenate([self.sources[None], roots[:-1]])
-        ahead = (transition @ means[..., None])[..., 0] + drift
-        fresh = np.broadcast_to(state_root, (steps, m, m))
-        spread = np.concatenate([roots @ transition.mT, fresh], 1)
+        fresh = np.broadcast_to(state_root @ observation.mT, (steps, m, self.system.columns))
+        spread = np.concatenate([roots @ reach.mT, fresh], 1)
+        weights = (abs(observation) @ abs(transition)).sum(2)
         if not self.steps:  # No transition comes before the first step.
-            ahead[0], spread[0, : 2 * m], spread[0, 2 * m :] = self.mean, self.sources, 0
-        size = abs(spread[:, :m]).max(2, keepdims=True) * abs(observation).sum(2)[:, None]
-        spread = spread @ observation.mT
-        if (unknown := (abs(spread[:, :m]) > 1e-9 * size).any((1, 2))).any():
+            mean[0], spread[0, 2 * m :] = observation[0] @ self.mean, 0
+            spread[0, : 2 * m] = self.sources @ observation[0].T
+            weights = np.maximum(weights, abs(observation[0]).sum(1))
+        diffuse = np.flatnonzero(spread[:, :m].any((1, 2)))
+        weights = np.broadcast_to(weights, mean.shape)[diffuse, None]
+        size = abs(roots[diffuse, :m]).max(2, keepdims=True) * weights
+        if (unknown := (abs(spread[diffuse, :m]) > 1e-9 * size).any((1, 2))).any():
             raise ValueError(
-                f"Step {self.steps + np.flatnonzero(unknown)[-1]} cannot be predicted: the "
+                f"Step {self.steps + diffuse[unknown][-1]} cannot be predicted: the "
                 "observations before it do not pin down the diffuse start. Start later, or give "
                 "a finite `initial_covariance`."
             )
-        mean, spread = (observation @ ahead[..., None])[..., 0] + offset, spread[:, m:]
+        mean, spread = mean + offset, spread[:, m:]
         frozen = OnlineFilter(self.system, self.mean, self.sources, self.steps)
         inputs = None if inputs is None else numbers(inputs, "inputs").copy()
 

@@ -137,6 +137,36 @@ class JunctionTree:
             beliefs[i] = product([beliefs[i], update])
         return [np.exp(beliefs[self._home(scope)].onto(scope).logs) for scope in scopes]
 
+    def matching(self, scopes: Sequence[Sequence[Any]], targets: Sequence[Array]) -> list[Array]:
+        """One sweep of proportional fitting: the logarithms by which to multiply the factor over
+        each scope, so that its marginal is the target at its turn. The tree is walked down and up
+        each branch, so each change reaches the next with one message."""
+        beliefs, ratios = [*self.cliques, self.root.normalized()], list(targets)
+        homed: list[list[int]] = [[] for _ in beliefs]
+        children: list[list[int]] = [[] for _ in beliefs]
+        for k, scope in enumerate(scopes):
+            homed[self._home(scope)].append(k)
+        for i, message in enumerate(self._messages):
+            children[self._home(message.variables)].append(i)
+
+        def match(i: int, target: Factor) -> Array:
+            ratio = _without(target.logs, beliefs[i].onto(target.variables).logs)
+            beliefs[i] = product([beliefs[i], Factor(target.variables, ratio)])
+            return ratio
+
+        waiting = [(len(self.order), True)]
+        while waiting:
+            i, down = waiting.pop()
+            if i < len(self.order):
+                shared = self._messages[i].variables
+                source, target = (self._home(shared), i) if down else (i, self._home(shared))
+                match(target, beliefs[source].onto(shared))
+            for k in homed[i] if down else ():
+                ratios[k] = match(i, Factor(tuple(scopes[k]), log(targets[k])))
+            for child in children[i] if down else ():
+                waiting += [(child, False), (child, True)]
+        return ratios
+
     def assign(self, n: int, random: np.random.Generator | None) -> dict[Any, Array]:
         """n draws of each variable, last eliminated first; with no generator, the best values."""
         check_possible(self.log_total)

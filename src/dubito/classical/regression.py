@@ -64,29 +64,43 @@ class BayesianLinearRegression(RegressorMixin, Estimator):
 
     def predict(self, x: Any, return_std: bool = False) -> Any:
         """The mean, and if asked the standard deviation with the noise included."""
-        if not return_std:
-            return self._inputs(x) @ self.coef_ + self.intercept_
-        predictive = self.predict_distribution(x)
-        return predictive.mean.numpy(), predictive.std.numpy()
+        inputs = self._inputs(x)
+        mean = inputs @ self.coef_ + self.intercept_
+        return (mean, np.sqrt(self._epistemic(inputs) + self.noise_std_**2)) if return_std else mean
 
     def predict_distribution(self, x: Any) -> Predictive:
         """Each row's Gaussian, whose epistemic part is the doubt about the line."""
         inputs = self._inputs(x)
         mean, noise = inputs @ self.coef_ + self.intercept_, self.noise_std_
-        # At the inputs' mean the line's height is independent of its slopes.
-        height = noise / math.sqrt(self.n_rows_) if self.fit_intercept else 0.0
-        spread = np.c_[(inputs - self.center_) @ self.root_.T, np.full(len(inputs), height)]
+        centered, root, height = inputs - self.center_, self.root_, self._height_std
+
+        def lines(n: int, random: np.random.Generator) -> Array:
+            white = random.standard_normal((n, len(root) + 1))
+            return mean + white[:, :-1] @ root @ centered.T + height * white[:, -1:]
+
         return gaussian_predictive(
             mean[:, None],
-            (spread**2).sum(1, keepdims=True),
+            self._epistemic(inputs)[:, None],
             np.array(noise**2),
-            lambda n, random: mean + random.standard_normal((n, spread.shape[1])) @ spread.T,
+            lines,
             lambda n, random: noise * random.standard_normal((n, len(mean))),
         )
 
     def log_likelihood(self, x: Any, y: Any) -> float:
         """The total of each target's log predictive density, in nats."""
         return float(self.predict_distribution(x).log_prob(_targets(y)).sum())
+
+    @property
+    def _height_std(self) -> float:
+        """At the inputs' mean, where the line's height is independent of its slopes."""
+        return self.noise_std_ / math.sqrt(self.n_rows_) if self.fit_intercept else 0.0
+
+    def _epistemic(self, inputs: Array) -> Array:
+        variances = np.empty(len(inputs))
+        for first in range(0, len(inputs), 1024):  # blocks that stay in cache
+            spread = (inputs[first : first + 1024] - self.center_) @ self.root_.T
+            variances[first : first + 1024] = np.einsum("ij,ij->i", spread, spread)
+        return variances + self._height_std**2
 
     def _inputs(self, x: Any) -> Array:
         self._require_fit("coef_")

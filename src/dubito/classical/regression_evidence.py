@@ -30,7 +30,7 @@ class Design:
 
     def solve(self, variances: Array, noise: float) -> Solution:
         size = variances.max() or 1.0
-        if self._shape is None or not np.allclose(self._shape, variances / size, 1e-13, 0):
+        if self._shape is None or (abs(variances / size - self._shape) > 1e-13 * self._shape).any():
             # A prior that only changes in size keeps its decomposition.
             self._shape = variances / size
             self._svd = np.linalg.svd(self.x * np.sqrt(self._shape), full_matrices=False)

@@ -22,10 +22,15 @@ _DIFFUSE_ZERO, _ZERO = 1e-9, 1e-14
 
 @compiled_in_order
 def _multiply(left: Array, right: Array, result: Array, zero: float) -> None:
-    for i in range(len(left)):
-        for j in range(right.shape[1]):
+    for j in range(right.shape[1]):
+        first, stop = 0, len(right)  # A season's transitions are nearly all zeros.
+        while first < stop and right[first, j] == 0:
+            first += 1
+        while first < stop and right[stop - 1, j] == 0:
+            stop -= 1
+        for i in range(len(left)):
             total, size = 0.0, 0.0
-            for k in range(len(right)):
+            for k in range(np.uint64(first), np.uint64(stop)):
                 term = left[i, k] * right[k, j]
                 total, size = total + term, size + abs(term)
             result[i, j] = 0.0 if abs(total) < zero * size else total
@@ -67,7 +72,9 @@ def _step(
     pivot, center = 3 * m + p, 3 * m + p + 1
     for i in range(len(work)):
         for j in range(work.shape[1]):
-            work[i, j] = 1.0 if j - p - m == i else 0.0
+            work[i, j] = 0.0
+    for i in range(work.shape[1] - p - m):
+        work[i, p + m + i] = 1.0
     now = transition[min(t, len(transition) - 1)]
     states = work[:, p : p + m]
     if moves:
@@ -138,18 +145,22 @@ def covariance(diffuse: Array, root: Array, result: Array) -> None:
 def forward(
     system: tuple[Array, ...],
     y: Array,
+    least: int,
     moves: bool,
     mean: Array,
     sources: Array,
     means: Array,
     roots: Array,
     covariances: Array,
-) -> float:
-    """Filter from `mean` and `sources`, which are updated. `moves` says whether a transition comes
-    before the first step. The last three arrays are filled, unless they are empty."""
+) -> tuple[float, int]:
+    """Filter from `mean` and `sources`, which are updated, for `least` steps and then while
+    the state is diffuse. Gives the log-likelihood and the steps taken. `moves` says whether a
+    transition comes before the first. The last three arrays are filled, unless they are empty."""
     m, p = len(mean), y.shape[1]
     work, total = np.empty((3 * m + p + 2, p + m)), 0.0
     for t in range(len(y)):
+        if t >= least and not sources[:m].any():
+            return total, t
         total += _step(system, y, t, moves or t > 0, mean, sources, work)
         for j in range(m):
             mean[j] = work[-1, p + j]
@@ -161,7 +172,7 @@ def forward(
                 roots[t, i, j] = sources[i, j]
         if len(covariances):
             covariance(sources[:m], sources[m:], covariances[t])
-    return total
+    return total, len(y)
 
 
 @compiled_in_order

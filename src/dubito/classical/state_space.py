@@ -138,8 +138,12 @@ class StateSpaceModel(Estimator):
         system = self._system()
         self._check_columns(y)
         check_dates(y, self._seasonal)
-        tracker = OnlineFilter(system, system.initial_mean.copy(), system.initial_sources())
-        return tracker if y is None else tracker.extend(y, inputs)
+        if y is None:
+            return OnlineFilter(system, system.initial_mean.copy(), system.initial_sources.copy())
+        values = table(y, "The data", system.columns)
+        mean, sources, total = kalman.last_state(system, *net(system, values, inputs))
+        check_possible(total)
+        return OnlineFilter(system, mean, sources, len(values), total)
 
     def forecast(
         self, y: Any, steps: int, *, inputs: Any = None, future_inputs: Any = None

@@ -1,12 +1,12 @@
 """The matrices of a linear-Gaussian state-space model."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, final
 
 import numpy as np
 
-from dubito.classical.arrays import Array, finite, numbers, table
+from dubito.classical.arrays import Array, check_shape, finite, numbers, table
 from dubito.core.storage import saved
 
 
@@ -29,6 +29,18 @@ class System:
     initial_mean: Array
     initial_covariance: Array
 
+    @classmethod
+    def from_saved_state(cls, **arrays: Array) -> "System":
+        """Compiled loops check no indices, so a file's shapes are checked here."""
+        system = cls(**arrays)
+        m, p, inputs = system.states, system.columns, system.transition_inputs.shape[-1]
+        shapes = ((m, m), (p, m), (m, m), (p, p), (m, inputs), (p, inputs), (m,), (m, m))
+        for number, (field, shape) in enumerate(zip(fields(cls), shapes, strict=True)):
+            array = arrays[field.name]
+            steps = (max(len(array), 1),) if number < 4 else ()
+            check_shape(array, field.name, steps + shape)
+        return system
+
     @property
     def states(self) -> int:
         return len(self.initial_mean)
@@ -45,17 +57,24 @@ class System:
     def roots(self) -> tuple[Array, Array]:
         return root(self.transition_covariance), root(self.observation_covariance)
 
+    @cached_property
     def initial_sources(self) -> Array:
         """(2 states, states): the rows of the diffuse part's root, then those of the rest."""
         proper = np.where(self.diffuse[:, None] | self.diffuse, 0.0, self.initial_covariance)
         return np.vstack([np.diag(self.diffuse), root(proper)])
 
+    def changed(self, **arrays: Array) -> "System":
+        """With other values for any but `initial_covariance`, whose root is kept."""
+        system = replace(self, **arrays)
+        vars(system).update(diffuse=self.diffuse, initial_sources=self.initial_sources)
+        return system
+
     def offsets(self, inputs: Any, steps: int, start: int = 0) -> tuple[Array, Array]:
         """B u and D u for `steps` steps, or rows of zeros. Checks that the stacks reach so far."""
-        for field in fields(self)[:4]:
-            if 1 < (length := len(getattr(self, field.name))) < start + steps:
+        for name in _STACKS:
+            if 1 < (length := len(getattr(self, name))) < start + steps:
                 raise ValueError(
-                    f"{field.name} has matrices for {length} steps, but {start + steps} are "
+                    f"{name} has matrices for {length} steps, but {start + steps} are "
                     "needed. Give one for every step, those to be forecast included."
                 )
         count = self.transition_inputs.shape[1]
@@ -72,15 +91,19 @@ class System:
         return inputs @ self.transition_inputs.T, inputs @ self.observation_inputs.T
 
 
+_STACKS = tuple(field.name for field in fields(System)[:4])
+
+
 def window(stack: Array, start: int, stop: int) -> Array:
     return stack if len(stack) == 1 else stack[start:stop]
 
 
 def root(covariances: Array) -> Array:
     """S with S'S equal to each matrix, which may be singular or badly scaled."""
-    scale = np.sqrt(covariances.diagonal(0, -2, -1).clip(0))[..., None, :]
-    if np.count_nonzero(covariances) == np.count_nonzero(scale):
-        return scale * np.eye(scale.shape[-1])
+    variances = np.maximum(covariances.diagonal(0, -2, -1), 0)
+    if np.count_nonzero(covariances) == np.count_nonzero(variances):
+        return np.sqrt(covariances, order="C")
+    scale = np.sqrt(variances)[..., None, :]
     safe = np.where(scale > 0, scale, 1.0)
     values, vectors = np.linalg.eigh(covariances / safe / safe.mT)
     values[values < 1e-15 * values.shape[-1]] = 0

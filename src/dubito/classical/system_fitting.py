@@ -1,7 +1,7 @@
 """Fitting a state-space model, by EM (Shumway and Stoffer 1982) or by a quasi-Newton search."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, final
 
 import numpy as np
@@ -12,6 +12,7 @@ from dubito.classical.arrays import Array, missing_patterns
 from dubito.classical.system import System, window
 
 COVARIANCES = ("transition_covariance", "observation_covariance")
+_STEP = 1e-6  # of a finite difference, in parameters of about one
 _FLOOR = 1e-12  # of a fitted variance, as a share of the variance of the data's changes
 
 
@@ -52,7 +53,7 @@ class Problem:
             changes |= self._regress(system, "observation", sights, self.size)
             if "initial_mean" in self.learn:
                 changes["initial_mean"] = np.mean([states.means[0] for states, _ in smoothed], 0)
-            return replace(system, **changes)
+            return system.changed(**changes)
 
         return sum(states.log_likelihood for states, _ in smoothed), update
 
@@ -90,37 +91,44 @@ class Problem:
 
     def _with_tied(self, system: System, values: Array) -> Array:
         assert self.tied is not None
-        fitted = values.clip(_FLOOR) @ self.tied * self.scales["transition_covariance"] ** 2
+        fitted = np.maximum(values, _FLOOR) @ self.tied * self.scales["transition_covariance"] ** 2
         fixed = system.transition_covariance[0].diagonal()
         return np.diag(np.where(self.tied.any(0), fitted, fixed))[None]
 
     def search(self, start: System, max_iter: int, tol: float) -> tuple[System, em.Convergence]:
-        """L-BFGS on the likelihood itself, with central differences for its gradient."""
+        """L-BFGS on the likelihood itself, with forward differences for its gradient."""
         pieces = [self._free(start, name) for name in self.learn]
-        cuts = np.cumsum([len(piece) for piece in pieces])[:-1]
+        cuts = np.cumsum([0, *map(len, pieces)])
+        spans = {name: slice(*cuts[i : i + 2]) for i, name in enumerate(self.learn)}
 
-        def system_at(point: Array) -> System:
-            parts = zip(self.learn, np.split(point, cuts), strict=True)
-            return replace(start, **{name: self._value(start, name, part) for name, part in parts})
+        def system_at(point: Array, system: System = start, names: Any = self.learn) -> System:
+            return system.changed(**{n: self._value(start, n, point[spans[n]]) for n in names})
 
         point = np.concatenate(pieces)
         history = [self.log_likelihood(system_at(point))]
         if not np.isfinite(history[0]):
             return start, em.Convergence(f"the objective became {history[0]}", ())
 
-        def loss(point: Array) -> float:
+        def loss(system: System) -> float:
             """The loss from the start, for each step, so that `tol` ignores the data's units."""
             try:
-                return min((history[0] - self.log_likelihood(system_at(point))) / self.size, 1e6)
+                return min((history[0] - self.log_likelihood(system)) / self.size, 1e6)
             except ValueError:  # A trial step made the system explode.
                 return 1e6
+
+        def loss_and_slopes(point: Array) -> tuple[float, Array]:
+            """Each difference rebuilds only the matrix that it moves."""
+            system, moved = system_at(point), point + _STEP * np.eye(len(point))
+            value = loss(system)
+            nearby = [loss(system_at(at, system, [n])) for n in spans for at in moved[spans[n]]]
+            return value, (np.array(nearby) - value) / _STEP
 
         def record(intermediate_result: Any) -> None:
             history.append(history[0] - intermediate_result.fun * self.size)
 
         options = {"maxiter": max_iter, "maxfun": 10**9, "ftol": tol / 1000, "gtol": tol}
         result = optimize.minimize(
-            loss, point, method="L-BFGS-B", jac="3-point", callback=record, options=options
+            loss_and_slopes, point, method="L-BFGS-B", jac=True, callback=record, options=options
         )
         reason = {0: em.SETTLED, 1: em.OUT_OF_ITERATIONS}.get(result.status, "the search stalled")
         if result.status == 2 and len(history) > 1 and history[-1] - history[-2] < tol * self.size:
@@ -155,12 +163,18 @@ class Problem:
         if name not in COVARIANCES:
             return free.reshape(getattr(system, name).shape) * self._unit(name)
         if self._is_tied(name):
-            return self._with_tied(system, (np.sinh(free.clip(-50, 50)) / 100) ** 2)
+            return self._with_tied(system, _unfolded(free) ** 2)
         scale = self.scales[name]
+        if len(scale) == 1:
+            return ((_unfolded(free) ** 2 + _FLOOR) * scale**2).reshape(1, 1, 1)
         lower = np.zeros((len(scale), len(scale)))
         lower[np.tril_indices(len(scale))] = free
-        lower[np.diag_indices(len(scale))] = np.sinh(lower.diagonal().clip(-50, 50)) / 100
+        lower[np.diag_indices(len(scale))] = _unfolded(lower.diagonal())
         return ((lower @ lower.T + _FLOOR * np.eye(len(scale))) * np.outer(scale, scale))[None]
+
+
+def _unfolded(free: Array) -> Array:
+    return np.sinh(np.maximum(np.minimum(free, 50), -50)) / 100
 
 
 def net(system: System, y: Array, inputs: Any) -> tuple[Array, Array]:

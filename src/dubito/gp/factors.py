@@ -125,7 +125,8 @@ def solve(factor: Tensor, values: Tensor) -> Tensor:
 def root(matrix: Tensor) -> Tensor:
     """A differentiable factor that never waits for a GPU. It is NaN where there is none."""
     factor, failed = torch.linalg.cholesky_ex(matrix)
-    return factor + torch.where(failed > 0, torch.nan, 0.0)[..., None, None]
+    marks = torch.where(failed > 0, torch.nan, 0.0)[..., None, None]
+    return factor + marks if factor.requires_grad else factor.add_(marks)
 
 
 def inducing_matrix(kernel: Kernel, points: Tensor) -> Tensor:

@@ -47,12 +47,11 @@ class _Radial(torch.autograd.Function):
         variance: Tensor,
         profile: Profile,
         exact: bool,
-        tracked: bool,
     ) -> Tensor:
         a, b = scaled(x1, x2, lengthscale)
-        values, slope = profile(squared_distances(a, b, exact), tracked)
+        values, slope = profile(squared_distances(a, b, exact), True)
         context.save_for_backward(a, b, lengthscale, variance, values, slope)
-        return values * variance if tracked else values.mul_(variance)
+        return values * variance
 
     @staticmethod
     def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -68,7 +67,7 @@ class _Radial(torch.autograd.Function):
             pull_b * factor if context.needs_input_grad[1] else None,
             by_length.sum_to_size(lengthscale.shape),
             by_variance.reshape(variance.shape),
-            *(None,) * 3,
+            *(None,) * 2,
         )
 
 
@@ -76,8 +75,9 @@ def radial_matrix(
     x1: Tensor, x2: Tensor, length: Tensor, variance: Tensor, profile: Profile, exact: bool = False
 ) -> Tensor:
     tensors = (x1.flatten(1), x2.flatten(1), length, variance)
-    tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    return _Radial.apply(*tensors, profile, exact, tracked)
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        return _Radial.apply(*tensors, profile, exact)
+    return profile(squared_distances(*scaled(x1, x2, length), exact), False)[0].mul_(variance)
 
 
 def bell_profile(squares: Tensor, sloped: bool) -> tuple[Tensor, Tensor | None]:

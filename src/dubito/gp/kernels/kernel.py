@@ -67,7 +67,9 @@ class Kernel(ABC):
     def defaults(self, sample: Sample) -> dict[str, Any]:
         """A value for each field that may be None. Any other hyperparameter starts at one."""
         names = {"lengthscale", "variance"}.intersection(self.hyperparameters)
-        return {name: getattr(sample, name) for name in sorted(names)}
+        return {
+            name: getattr(sample, name) for name in sorted(names) if getattr(self, name) is None
+        }
 
     def started(self, sample: Sample) -> Self:
         """The kernel with every value settled, as a tensor beside the data."""
@@ -77,7 +79,7 @@ class Kernel(ABC):
         ).items():
             given = getattr(self, name)
             values[name] = as_tensor(default if given is None else given, name).to(sample.x)
-            shape = torch.as_tensor(default).shape if name != "lengthscale" else sample.spread.shape
+            shape = (sample.x[0].numel(),) if name == "lengthscale" else np.shape(default)
             if values[name].numel() != 1 and values[name].shape != shape:
                 raise ValueError(
                     f"{type(self).__name__}'s {name} has shape {tuple(values[name].shape)}, but "

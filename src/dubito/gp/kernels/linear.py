@@ -28,8 +28,7 @@ class Linear(Kernel):
 
     def defaults(self, sample: Sample) -> dict[str, Any]:
         return {
-            "lengthscale": sample.lengthscale / sample.stretch,
-            "variance": sample.variance,
+            **super().defaults(sample.replace(stretch=1.0)),
             "center": sample.x.flatten(1).mean(0),
         }
 

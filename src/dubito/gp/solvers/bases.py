@@ -157,7 +157,9 @@ class FeatureWeights:
 
     @classmethod
     def standard(cls, features: int, outputs: int, like: Tensor) -> "FeatureWeights":
-        return cls(like.new_zeros(features, outputs), like.new_ones(1, features).diag_embed())
+        prior = cls(like.new_zeros(features, outputs), like.new_ones(1, features).diag_embed())
+        vars(prior)["factor"] = prior.precision
+        return prior
 
     @cached_property
     def factor(self) -> Tensor:

@@ -17,6 +17,7 @@ from dubito.gp.factors import factorize, invert, lower_triangle, row_spans, solv
 from dubito.gp.kernels import Kernel
 from dubito.gp.problem import Problem
 
+_FEW_ROWS = 200  # up to this, the calls cost more than the arithmetic
 _KEPT_ROWS = 2500  # past this, a block of the kernel matrix is computed again for its gradient
 
 
@@ -59,9 +60,11 @@ def log_evidence(kernel: Kernel, vector: Tensor, x: Tensor, y: Tensor, noise: Te
     if not (torch.is_grad_enabled() and any(t.requires_grad for t in (vector, x, noise))):
         factor, _ = factorize(lambda: lower_triangle(kernel.with_vector(vector), x), noise)
         return gaussian_log_density(factor, y, solve(factor, y))
+    if len(x) <= _FEW_ROWS:
+        return _in_one_piece(kernel.with_vector(vector).matrix(x, x), y, noise)
     own, points = leaf(vector), leaf(x)
     tracked, spans = kernel.with_vector(own), row_spans(len(x), len(x), x)
-    if len(spans) == 1 and len(x) > 200 and x.is_cpu:
+    if len(spans) == 1 and x.is_cpu:
         spans = [slice(0, len(x) // 2), slice(len(x) // 2, len(x))]
 
     def block(span: slice) -> Tensor:
@@ -86,6 +89,17 @@ def log_evidence(kernel: Kernel, vector: Tensor, x: Tensor, y: Tensor, noise: Te
         torch.autograd.backward(kept, list(parts))
     by_noise = weights.diagonal().clone()
     return with_gradient(value, (vector, own.grad), (x, points.grad), (noise, by_noise))
+
+
+def _in_one_piece(matrix: Tensor, y: Tensor, noise: Tensor) -> Tensor:
+    with torch.no_grad():
+        factor, _ = factorize(matrix.detach().clone, noise)
+        alpha = solve(factor, y)
+        value = gaussian_log_density(factor, y, alpha)
+        weights = torch.cholesky_inverse(factor).addmm_(
+            alpha, alpha.T, beta=-y.shape[1] / 2, alpha=0.5
+        )
+    return with_gradient(value, (matrix, weights), (noise, weights.diagonal()))
 
 
 def evidence_of(rows: Problem, vector: Tensor, x: Tensor | None = None) -> Tensor:

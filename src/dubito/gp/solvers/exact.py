@@ -1,6 +1,8 @@
 """Exact inference, by one Cholesky factor."""
 
+import dataclasses
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, final
 
 import torch
@@ -37,6 +39,12 @@ def check_memory(rows: int, memory_gib: float, matrices: int = 1, instead: str =
         )
 
 
+def _factorized(kernel: Kernel, x: Tensor, noise: Tensor) -> tuple[Tensor, float]:
+    if kernel.costly and len(x) <= 4096:  # kept, in case jitter calls for more tries
+        return factorize(lower_triangle(kernel, x).clone, noise)
+    return factorize(lambda: lower_triangle(kernel, x), noise)
+
+
 @saved
 @final
 @dataclass(frozen=True, eq=False)
@@ -49,9 +57,10 @@ class ExactLatent(Latent):
     noise: Tensor  # variances (rows,), with the jitter
     jitter: float
     memory_gib: float
-    factor: Tensor  # of K + diag(noise)
-    alpha: Tensor
-    evidence: Evidence
+
+    def __post_init__(self) -> None:
+        if not (self.y.ndim == 2 and (len(self.x),) == self.y.shape[:1] == self.noise.shape):
+            raise ValueError("An exact process needs targets and a noise for each of its rows.")
 
     @classmethod
     def given(
@@ -62,24 +71,39 @@ class ExactLatent(Latent):
         noise: Tensor,
         jitter: float = 0.0,
         memory_gib: float = MEMORY_GIB,
-        factor: Tensor | None = None,
     ) -> "ExactLatent":
-        if factor is None:
-            whole = lower_triangle(kernel, x) if kernel.costly and len(x) <= 4096 else None
-            factor, more = factorize(
-                (lambda: lower_triangle(kernel, x)) if whole is None else whole.clone, noise
-            )
-            noise, jitter = noise + more, jitter + more
-        alpha = solve(factor, y)
-        evidence = Evidence(float(gaussian_log_density(factor, y, alpha)), "exact")
-        return cls(kernel, x, y, noise, jitter, memory_gib, factor, alpha, evidence)
+        factor, more = _factorized(kernel, x, noise)
+        return cls(kernel, x, y, noise + more, jitter + more, memory_gib)._with(factor)
 
-    from_saved_state = given
+    @classmethod
+    def from_saved_state(cls, factor: Tensor | None, **state: Any) -> "ExactLatent":
+        return cls(**state)._with(factor)
 
     def saved_state(self) -> dict[str, Any]:
-        """The factor is left out where it is quickly made again."""
-        state = {n: getattr(self, n) for n in ("kernel", "x", "y", "noise", "jitter", "memory_gib")}
+        """The factor is left out where it is quickly made again, which its first use does."""
+        state = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         return {**state, "factor": self.factor if self.kernel.costly else None}
+
+    def _with(self, factor: Tensor | None) -> "ExactLatent":
+        if factor is not None:
+            vars(self)["factor"] = factor
+        return self
+
+    @cached_property
+    def factor(self) -> Tensor:
+        """Of K + diag(noise)."""
+        check_memory(len(self.x), self.memory_gib)
+        with torch.inference_mode(False), torch.no_grad():
+            return _factorized(self.kernel, self.x, self.noise)[0]
+
+    @cached_property
+    def alpha(self) -> Tensor:
+        with torch.inference_mode(False):
+            return solve(self.factor, self.y)
+
+    @property
+    def evidence(self) -> Evidence:
+        return Evidence(float(gaussian_log_density(self.factor, self.y, self.alpha)), "exact")
 
     @property
     def block_rows(self) -> int:
@@ -108,12 +132,12 @@ class ExactLatent(Latent):
             self.kernel.diagonal(more.x) + noise,
         )
         x, y = torch.cat([self.x, more.x]), torch.cat([self.y, more.residuals])
-        factor = None  # jitter has to go on all the rows alike
-        if not jitter:
-            factor = square_zeros(rows, x)
-            factor[:old, :old], factor[old:, :old], factor[old:, old:] = self.factor, below, corner
-        noise = torch.cat([self.noise, noise])
-        return self.given(self.kernel, x, y, noise, self.jitter, self.memory_gib, factor)
+        state = self.kernel, x, y, torch.cat([self.noise, noise]), self.jitter, self.memory_gib
+        if jitter:  # it has to go on all the rows alike
+            return self.given(*state)
+        factor = square_zeros(rows, x)
+        factor[:old, :old], factor[old:, :old], factor[old:, old:] = self.factor, below, corner
+        return ExactLatent(*state)._with(factor)
 
 
 @final
