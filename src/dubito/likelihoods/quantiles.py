@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dubito.core.distributions import Distribution
+from dubito.core.distributions import Distribution, align
 from dubito.core.errors import UnavailableError
 from dubito.core.forecast import DerivedForecast, DrawsForecast, Forecast
 from dubito.core.likelihood import Likelihood, Probe, constant
@@ -39,7 +39,8 @@ class Pinball(Distribution):
     def at(self, level: float) -> Tensor:
         """Linear between the levels. Sorting undoes any crossing (Chernozhukov et al., 2010)."""
         shares = [np.interp(level, self.levels, row) for row in np.eye(len(self.levels))]
-        return (self.points.sort(-1).values * self.points.new_tensor(shares)).sum(-1)
+        weights = constant(tuple(map(float, shares)), self.points.dtype, self.points.device)
+        return (self.points.sort(-1).values * weights).sum(-1)
 
     @property
     def shape(self) -> torch.Size:
@@ -142,6 +143,10 @@ class Quantiles(Likelihood):
         pinball = self.distribution(outputs[None], outputs.new_zeros(1, self.noise_size))
         losses = pinball.losses(self.targets(y, pinball)).reshape(-1, self.noise_size).mean(0)
         return (losses / losses.new_tensor(self.spread)).clamp_min(1e-4).log().to(outputs.dtype)
+
+    def targets(self, y: Tensor, distribution: Distribution) -> Tensor:
+        assert isinstance(distribution, Pinball)  # whose `mean` would sort the quantiles
+        return align(y, distribution.shape[1:]).to(distribution.points)
 
     def distribution(self, outputs: Tensor, noise: Tensor) -> Pinball:
         if any(abs(o) > 1e3 * u for o, u in zip(self.offset, self.unit, strict=True)):

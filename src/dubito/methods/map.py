@@ -59,7 +59,7 @@ class MAP(Training):
                 score = model.log_likelihood(adam.theta, model.validation, statistics)
                 better = score > best_score
                 for kept, now in zip([best_score, *best], [score, *current], strict=True):
-                    kept[better] = now[better]
+                    kept.copy_(now.where(better.view(-1, *[1] * (now.ndim - 1)), kept))
         statistics = dict(zip(statistics, best[1:], strict=True))
         return dataclasses.replace(start, theta=best[0], statistics=statistics)
 
