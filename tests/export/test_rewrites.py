@@ -58,11 +58,11 @@ def test_gradients_of_layers(layer, shape):
 @pytest.mark.parametrize(
     ("function", "values"),
     [
-        (torch.special.log_ndtr, torch.cat([-torch.logspace(-3, 4, 50), torch.linspace(0, 2, 9)])),
+        (torch.erfc, torch.linspace(-8, 8, 81)),
         (torch.digamma, torch.logspace(-4, 9, 40)),
         (torch.log1p, torch.logspace(-20, 3, 60)),
     ],
-    ids=["log_ndtr", "digamma", "log1p"],
+    ids=["erfc", "digamma", "log1p"],
 )
 def test_special_functions_keep_their_relative_accuracy(function, values, dtype):
     result, operations = rewritten(function, values.to(dtype))

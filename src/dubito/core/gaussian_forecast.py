@@ -20,6 +20,7 @@ NODES = 64  # fixed draws that stand in for an integral over the outputs
 _CHUNK_VALUES = 2**18  # of nodes at a time, to stay in cache
 _FEW_CLASSES = 32
 _LEAST_LOG = -60.0  # smaller values would soon be denormal numbers, which are very slow
+_TAIL = -10.0
 _BLUR = 0.3  # share of a location's standard deviation that widens each node instead
 # sigmoid(x) is within 5e-5 of the sum of weight * Phi(slope * x) (Monahan and Stefanski 1992).
 _PROBITS = ((0.252201578, 0.907930837), (0.585225059, 0.577787276), (0.162573363, 0.364037729))
@@ -100,11 +101,19 @@ def log_mean_sigmoid(mean: Tensor, variance: Tensor) -> Tensor:
     tilt = mean + variance / 2
     center = tilt.abs() - variance / 2
     scales = torch.stack([variance + slope**-2 for _, slope in _PROBITS]).rsqrt()
-    terms = torch.special.log_ndtr(center * scales)
+    terms = _log_normal_cdf(center * scales)
     # The last term is the largest where the argument is negative, and near it elsewhere.
     shares = (terms[:-1] - terms[-1]).exp()
     (first, _), (second, _), (last, _) = _PROBITS
     return terms[-1] + (first * shares[0] + second * shares[1] + last).log() + tilt.clamp_max(0)
+
+
+def _log_normal_cdf(z: Tensor) -> Tensor:
+    """Several times quicker than `log_ndtr`, which is not vectorised. Below a point where erfc
+    would soon underflow, it goes on as the log of exp(-z² / 2) / |z| does."""
+    near, far = z.clamp(_TAIL, -_TAIL), z.clamp_max(_TAIL) / _TAIL
+    head = (near * -math.sqrt(0.5)).erfc() / (2 * far)
+    return head.log() - (far.square() - 1) * (_TAIL**2 / 2)
 
 
 def _summarize_labels(mean: Tensor, variance: Tensor, root: Tensor | None) -> Summary:

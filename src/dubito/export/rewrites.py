@@ -1,6 +1,5 @@
 """ATen operations in terms of those that `vmap` and ONNX Runtime both have, and have accurately."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -61,7 +60,7 @@ def rewrites() -> Rewrites:
         aten.adaptive_max_pool2d_backward: partial(_max_pool_backward, 2),
         aten._weight_norm_interface_backward: _weight_norm_backward,
         aten.linalg_cholesky_ex: _cholesky,
-        aten.special_log_ndtr: _log_ndtr,
+        aten.erfc: _erfc,
         aten.log1p: _log1p,
         aten.digamma: _digamma,
         aten.nextafter: _nextafter,
@@ -177,18 +176,17 @@ def _cholesky(matrices: Tensor, upper: bool = False, check_errors: bool = False)
     return root.mT if upper else root, failed.int()
 
 
-def _log_ndtr(values: Tensor) -> Tensor:
-    """ONNX has only erf, which loses the lower tail. With t = 2 / (2 + z), log(erfc(z) / t) + z² is
-    a smooth function of t, and a polynomial gives it to the last digits."""
-    z = values.abs() * math.sqrt(0.5)
-    t = 2 / (2 + z)
+def _erfc(values: Tensor) -> Tensor:
+    """ONNX has only erf, which loses the tail. With t = 2 / (2 + z), log(erfc(z) / t) + z² is a
+    smooth function of t, and a polynomial gives it to the last digits."""
+    t = 2 / (2 + values.abs())
     centered, degree = 2 * t - 1, 24 if values.dtype == torch.float64 else 10
     first, *rest = reversed(_tail_polynomial(degree))
     polynomial: Any = first
     for coefficient in rest:
         polynomial = polynomial * centered + coefficient
-    tail = polynomial - z * z + (t / 2).log()
-    return tail.where(values < 0, (1 - tail.exp()).log())
+    tail = t * (polynomial - values * values).exp()
+    return tail.where(values > 0, 2 - tail)
 
 
 @cache

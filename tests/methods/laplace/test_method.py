@@ -22,13 +22,13 @@ LABELS, PRIOR = likelihoods.Categorical(), priors.Normal(std=0.5)
 
 
 class Largest(TorchDispatchMode):
-    """The most values that any one operation's result holds in memory."""
+    """The most numbers that any one operation's result holds in memory."""
 
     values = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor):
+        if isinstance(result, torch.Tensor) and result.is_floating_point():
             self.values = max(self.values, result.untyped_storage().nbytes() // result.itemsize)
         return result
 

@@ -160,4 +160,6 @@ def batch_rows(
             width = matrix.positions if matrix.lookup else inputs
             values += matrix.positions * groups * (directions * outputs + width)
     scale = 1 if network.device.type == "cpu" else 16
-    return max(1, min(scale * min(1024, _BATCH_VALUES // values), network.block_rows(x)))
+    rows = min(scale * min(1024, _BATCH_VALUES // values), network.block_rows(x))
+    # On too few rows, a large network spends its time reading its weights.
+    return max(1, rows, min(16, network.used_size(x) // max(values, 8 * trace.widest)))
