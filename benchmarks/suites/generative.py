@@ -1,7 +1,6 @@
 """Generative models against published figures, enumeration, Pyro and scikit-learn.
 
-Training times are seconds of processor time on one thread. Cases that end in `_brief` are shorter
-runs of those without the ending.
+Training times are seconds of processor time on one thread. Settings are the defaults.
 """
 
 import time
@@ -9,10 +8,13 @@ import time
 import numpy as np
 import torch
 
+import dubito
 from benchmarks import data
-from benchmarks.harness import case, side_by_side
+from benchmarks.harness import ROOT, case, side_by_side
 from dubito import generative
 from dubito.nn import MLP
+
+MODELS = data.CACHE / "generative"  # the MNIST cases leave their models here for `picture`
 
 
 def timed(function, *arguments, **options):
@@ -27,164 +29,155 @@ def digits():
     return x.flatten(1), y, x_test.flatten(1), y_test, bits
 
 
-def vae_row(epochs, draws):
-    x, *_, bits = digits()
-    model, seconds = timed(generative.VAE(likelihood="bernoulli", epochs=epochs).fit, x)
-    nats = -float(model.log_prob(bits, draws).mean())
-    return model, {"epochs": epochs, "seconds": seconds, "draws": draws, "test nats": nats}
+def keep(model):
+    MODELS.mkdir(parents=True, exist_ok=True)
+    dubito.save(model, MODELS / f"{type(model).__name__}.safetensors")
 
 
 @case
 def vae():
-    """MNIST, binarised anew at each step; an importance-weighted bound on all test images."""
-    yield vae_row(200, 5000)[1]
-
-
-@case
-def vae_brief():
-    """As `vae`, with fewer epochs and a looser bound."""
-    yield vae_row(30, 128)[1]
-    yield vae_row(45, 500)[1]
-
-
-def rbm_row(hidden, epochs, steps):
+    """MNIST, binarised anew at each step; the bound from 256 draws on all test images."""
     x, *_, bits = digits()
-    model, seconds = timed(generative.RBM(hidden=hidden, epochs=epochs).fit, x)
-    value, error = model.log_partition(steps=steps)
-    row = {"hidden": hidden, "epochs": epochs, "seconds": seconds, "log Z": value, "error": error}
-    if hidden <= 20:
-        row["exact log Z"] = model.log_partition(exact=True).value
-    return model, {**row, "test nats": -float(model.log_prob(bits).mean())}
+    model, seconds = timed(generative.VAE(likelihood="bernoulli").fit, x)
+    keep(model)
+    yield {
+        "seconds": seconds,
+        "test nats": -float(model.log_prob(bits).mean()),
+        "amortisation gap, 100 images": float(model.amortization_gap(bits[:100]).mean()),
+    }
 
 
 @case
 def rbm():
-    """An RBM of 500 units on MNIST, with log Z from 100 chains of 30,000 steps."""
-    yield rbm_row(500, 100, 30_000)[1]
-
-
-@case
-def rbm_brief():
-    """As `rbm`, with 10 epochs and 5,000 steps."""
-    yield rbm_row(500, 10, 5000)[1]
+    """An RBM of 500 units on MNIST."""
+    x, *_, bits = digits()
+    model, seconds = timed(generative.RBM(hidden=500).fit, x)
+    value, error = model.log_partition()
+    keep(model)
+    nats = -float(model.log_prob(bits).mean())
+    yield {"seconds": seconds, "log Z": value, "error": error, "test nats": nats}
 
 
 @case
 def rbm_enumerated():
-    """An RBM of 20 units on MNIST: estimates of log Z against all 2^20 states."""
-    model, row = rbm_row(20, 3, None)
-    yield {"annealing": "default", **row}
-    value, error = model.log_partition(chains=400, steps=5000)
-    yield {"annealing": "400 chains of 5,000 steps", "log Z": value, "error": error}
-
-
-def classifier_row(kind, epochs, tuning_epochs):
-    x, y, x_test, y_test, _ = digits()
-    model, seconds = timed(kind(epochs=epochs, tuning_epochs=tuning_epochs).fit, x, y)
-    error = 100 * float((model.predict(x_test) != y_test).float().mean())
-    row = {"model": kind.__name__, "epochs": epochs, "tuning epochs": tuning_epochs}
-    return model, {**row, "seconds": seconds, "test error %": error}
-
-
-@case
-def classifiers():
-    """784-500-500 on MNIST, fine-tuned."""
-    for kind in (generative.DeepBeliefNetwork, generative.DeepBoltzmannMachine):
-        yield classifier_row(kind, 30, 30)[1]
-
-
-@case
-def classifiers_brief():
-    """As `classifiers`, with fewer epochs."""
-    for kind in (generative.DeepBeliefNetwork, generative.DeepBoltzmannMachine):
-        yield classifier_row(kind, 3, 8)[1]
-
-
-def rbm_race(rows, hidden, epochs, settings, steps):
-    """scikit-learn at each (rate, batch size), then dubito for longer until it does as well."""
-    from sklearn.neural_network import BernoulliRBM
-
+    """RBMs of 20 units on MNIST: the annealed log Z against all 2^20 states."""
     x, *_, bits = digits()
-    x = torch.bernoulli(x[:rows], generator=torch.Generator().manual_seed(1))
+    for settings in ({}, {"persistent": False, "epochs": 5}, {"seed": 1, "epochs": 3}):
+        model = generative.RBM(hidden=20, **settings).fit(x)
+        (value, error), seconds = timed(model.log_partition, exact=False)
+        exact = model.log_partition(exact=True).value
+        row = {"settings": settings or "default", "exact log Z": exact, "off by": value - exact}
+        nats = -float(model.log_prob(bits).mean())
+        yield {**row, "error": error, "annealing seconds": seconds, "test nats": nats}
 
-    def nats(model):
-        model.log_partition(steps=steps)
-        return -float(model.log_prob(bits).mean())
 
-    best, holder = np.inf, generative.RBM(hidden=hidden, epochs=1).fit(x[:1000])
-    (machine,) = holder.parts.machines
-    for rate, size in settings:
-        peer = BernoulliRBM(hidden, learning_rate=rate, batch_size=size, n_iter=epochs)
-        _, seconds = timed(peer.set_params(random_state=0).fit, x.numpy())
-        values = peer.components_.T, peer.intercept_visible_, peer.intercept_hidden_
-        for parameter, value in zip(machine.parameters(), values, strict=True):
-            parameter.copy_(torch.from_numpy(value))
-        best = min(best, score := nats(holder))
-        name = f"scikit-learn, rate {rate}, batches of {size}"
-        yield {"trainer": name, "epochs": epochs, "seconds": seconds, "test nats": score}
-    for count in (1, 2, 3, 4, 6, 8, 12, 16, 24):
-        model, seconds = timed(generative.RBM(hidden=hidden, epochs=count).fit, x)
-        score = nats(model)
-        yield {"trainer": "dubito", "epochs": count, "seconds": seconds, "test nats": score}
-        if score <= best:
-            return
+def classifier(kind):
+    x, y, x_test, y_test, _ = digits()
+    model, seconds = timed(kind().fit, x, y)
+    keep(model)
+    error = 100 * float((model.predict(x_test) != y_test).float().mean())
+    return {"seconds": seconds, "test error %": error}
+
+
+@case
+def belief_network():
+    """A deep belief network of 784-500-500 on MNIST, fine-tuned."""
+    yield classifier(generative.DeepBeliefNetwork)
+
+
+@case
+def boltzmann_machine():
+    """A deep Boltzmann machine of 784-500-500 on MNIST, fine-tuned."""
+    yield classifier(generative.DeepBoltzmannMachine)
 
 
 @case
 def rbm_speed():
-    """500 units on all of MNIST, in float32, to equal likelihood."""
-    yield from rbm_race(60_000, 500, 10, [(0.1, 10), (0.01, 10), (0.05, 100)], 10_000)
+    """100 units on 10,000 images in float32: scikit-learn, then dubito until it does as well."""
+    from sklearn.neural_network import BernoulliRBM
+
+    x, *_, bits = digits()
+    x = torch.bernoulli(x[:10_000], generator=torch.Generator().manual_seed(1))
+
+    def row(trainer, epochs, seconds, model):
+        model.log_partition(steps=2000)
+        nats = -float(model.log_prob(bits).mean())
+        return {"trainer": trainer, "epochs": epochs, "seconds": seconds, "test nats": nats}
+
+    best, holder = np.inf, generative.RBM(hidden=100, epochs=1).fit(x[:1000])
+    (machine,) = holder.parts.machines
+    for rate, size in [(0.1, 10), (0.02, 10), (0.1, 100)]:
+        peer = BernoulliRBM(100, learning_rate=rate, batch_size=size, n_iter=10, random_state=0)
+        _, seconds = timed(peer.fit, x.numpy())
+        values = peer.components_.T, peer.intercept_visible_, peer.intercept_hidden_
+        for parameter, value in zip(machine.parameters(), values, strict=True):
+            parameter.copy_(torch.from_numpy(value))
+        yield (result := row(f"scikit-learn, rate {rate}, batches of {size}", 10, seconds, holder))
+        best = min(best, result["test nats"])
+    for epochs in range(3, 20):
+        model, seconds = timed(generative.RBM(hidden=100, epochs=epochs).fit, x)
+        yield (result := row("dubito", epochs, seconds, model))
+        if result["test nats"] <= best:
+            return
 
 
-@case
-def rbm_speed_brief():
-    """100 units on 10,000 images, in float32, to equal likelihood."""
-    yield from rbm_race(10_000, 100, 10, [(0.1, 10), (0.02, 10), (0.1, 100)], 1000)
+def pyro_vae(encoder, decoder, latents):
+    """Pyro's model and guide for the same networks, with its validation off."""
+    import pyro
+    from pyro import distributions
+
+    def model(rows):
+        pyro.module("decoder", decoder)
+        with pyro.plate("rows", len(rows)):
+            z = pyro.sample("z", distributions.Normal(torch.zeros(latents), 1.0).to_event(1))
+            pyro.sample("x", distributions.Bernoulli(logits=decoder(z)).to_event(1), obs=rows)
+
+    def guide(rows):
+        pyro.module("encoder", encoder)
+        with pyro.plate("rows", len(rows)):
+            mean, log_scale = encoder(rows).chunk(2, -1)
+            pyro.sample("z", distributions.Normal(mean, log_scale.exp()).to_event(1))
+
+    pyro.clear_param_store()
+    pyro.enable_validation(False)
+    return model, guide
+
+
+def vae_race(rows, width, hidden, latents, epochs):
+    """dubito's whole `fit`, as many of Pyro's steps of 128 rows, and that number."""
+    import pyro
+
+    x = torch.rand(rows, width, generator=torch.Generator().manual_seed(0)).lt(0.3).float()
+
+    def networks():
+        return MLP([width, hidden, 2 * latents]), MLP([latents, hidden, width])
+
+    encoder, decoder = networks()
+    ours = generative.VAE(encoder=encoder, decoder=decoder, epochs=epochs)
+    trained = rows - min(1024, max(rows // 10, min(50, rows // 5)))  # the rest are held out
+    pair = pyro_vae(*networks(), latents)
+    svi = pyro.infer.SVI(*pair, pyro.optim.Adam({"lr": 3e-3}), pyro.infer.Trace_ELBO())
+
+    def peer():
+        for _ in range(epochs):
+            for index in torch.randperm(trained).split(128):
+                svi.step(x[index])
+
+    return lambda: ours.fit(x), peer, epochs * -(-trained // 128)
 
 
 @case
 def vae_step():
-    """Milliseconds a step of 128 rows, with the same networks. dubito's include all of `fit`."""
-    import pyro
-    from pyro import distributions
-
-    def compare(width, hidden, latents, steps):
-        x = torch.rand(11_378, width, generator=torch.Generator().manual_seed(0)).lt(0.3).float()
-        encoder, decoder = MLP([width, hidden, 2 * latents]), MLP([latents, hidden, width])
-        epochs = steps // 81  # what `fit` does not hold out makes 81 batches
-
-        def model(rows):
-            pyro.module("decoder", decoder)
-            with pyro.plate("rows", len(rows)):
-                z = pyro.sample("z", distributions.Normal(torch.zeros(latents), 1.0).to_event(1))
-                pyro.sample("x", distributions.Bernoulli(logits=decoder(z)).to_event(1), obs=rows)
-
-        def guide(rows):
-            pyro.module("encoder", encoder)
-            with pyro.plate("rows", len(rows)):
-                mean, log_scale = encoder(rows).chunk(2, 1)
-                pyro.sample("z", distributions.Normal(mean, log_scale.exp()).to_event(1))
-
-        pyro.clear_param_store()
-        pyro.enable_validation(False)
-        svi = pyro.infer.SVI(model, guide, pyro.optim.Adam({"lr": 3e-3}), pyro.infer.Trace_ELBO())
-
-        def peer():
-            for _ in range(epochs):
-                for index in torch.randperm(81 * 128).split(128):
-                    svi.step(x[index])
-
-        ours = generative.VAE(encoder=encoder, decoder=decoder, epochs=epochs)
-        seconds = side_by_side({"dubito": lambda: ours.fit(x), "Pyro": peer}, repeats=1)
+    """Milliseconds a step, with the same networks. dubito's include all of `fit`."""
+    for width, hidden, latents, epochs in [(64, 64, 8, 20), (784, 200, 20, 12)]:
+        ours, peer, steps = vae_race(1024 + 80 * 128, width, hidden, latents, epochs)
+        seconds = side_by_side({"dubito": ours, "Pyro": peer}, repeats=3, warm_up=0)
         row = {name: 1000 * value / steps for name, value in seconds.items()}
-        return {
+        yield {
             "network": f"{width}-{hidden}-{latents}",
             **row,
             "ratio": row["Pyro"] / row["dubito"],
         }
-
-    yield compare(64, 64, 8, 1620)
-    yield compare(784, 200, 20, 405)
 
 
 @case
@@ -211,3 +204,41 @@ def mode_weights():
             f"{weight:.1f}": float(share) for weight, share in zip(weights, shares, strict=True)
         }
         yield {"seed": seed, "seconds": seconds, **found}
+
+
+@case
+def picture():
+    """Draws the manual's samples. The MNIST cases must have run."""
+    from matplotlib.figure import Figure
+    from sklearn.datasets import make_moons
+
+    figure = Figure(figsize=(10, 6.6), layout="constrained")
+    top, middle, bottom = figure.subfigures(3, height_ratios=[5, 4, 3])
+    names = ["VAE", "RBM", "DeepBeliefNetwork", "DeepBoltzmannMachine"]
+    for name, ax in zip(names, top.subplots(1, 4), strict=True):
+        images = dubito.load(MODELS / f"{name}.safetensors").sample(25).view(5, 5, 28, 28)
+        ax.imshow(images.transpose(1, 2).reshape(140, 140), cmap="gray_r")
+        ax.set_title(name)
+    moons = make_moons(4000, noise=0.06, random_state=0)[0].astype(np.float32)
+    clouds = {"data": moons[:1500]}
+    for kind in (generative.Flow, generative.EnergyModel, generative.ScoreModel):
+        clouds[kind.__name__] = kind().fit(moons).sample(1500)
+    axes = middle.subplots(1, 4, sharex=True, sharey=True)
+    for (name, points), ax in zip(clouds.items(), axes, strict=True):
+        ax.scatter(*points.T, s=3, color="gray" if name == "data" else "C0")
+        ax.set_title(name)
+    # Three neighbouring labels of twelve, whose place the input gives only roughly.
+    random = np.random.default_rng(0)
+    place = random.integers(1, 11, (4000, 1))
+    x, y = place + 2 * random.standard_normal(place.shape), abs(np.arange(12) - place) <= 1
+    model = generative.SPEN().fit(x, y)
+    alone = random.random((40, 12)) < model.predict_proba(x[:40], structured=False).numpy()
+    sets = {"sets of labels": y[:40], "its network alone": alone}
+    sets["SPEN"] = model.sample(1, x=x[:40])[0]
+    for (name, labels), ax in zip(sets.items(), bottom.subplots(1, 3), strict=True):
+        ax.imshow(labels.T, cmap="gray_r")
+        ax.set_title(name)
+    for ax in figure.axes:
+        ax.set(xticks=[], yticks=[], frame_on=False)
+    figure.savefig(path := ROOT / "docs" / "images" / "generative.png", dpi=90)
+    yield {"written": path.relative_to(ROOT).as_posix()}

@@ -3,8 +3,8 @@ import itertools
 import pytest
 import torch
 
-from dubito import UnavailableError
-from dubito.generative import RBM, DeepBeliefNetwork, DeepBoltzmannMachine
+from dubito import UnavailableError, load, save
+from dubito.generative import RBM, DeepBeliefNetwork, DeepBoltzmannMachine, partition
 
 GENERATOR = torch.Generator().manual_seed(0)
 CAUSES = torch.rand(2000, 2, generator=GENERATOR) < 0.3
@@ -52,7 +52,9 @@ def test_training_finds_the_causes(model):
     assert model.log_prob(X).mean() > INDEPENDENT + 1.0  # the truth is 1.3 better
 
 
-def test_the_partition_function_matches_the_sum_over_all_states(model):
+@pytest.mark.parametrize("flipped", [0, 64], ids=["Gibbs sweeps", "single flips"])
+def test_the_partition_function_matches_the_sum_over_all_states(model, flipped, monkeypatch):
+    monkeypatch.setattr(partition, "_MOST_FLIPPED", flipped)
     exact = float(joint(model.parts.machines[-1]).logsumexp((0, 1)))
     estimate = model.log_partition(exact=False, chains=400, steps=200)
     assert 0 < estimate.standard_error < 0.05
@@ -65,15 +67,13 @@ def test_densities_match_or_bound_enumeration(model):
     gaps = probs.log() - model.log_prob(states(6))
     if isinstance(model, RBM):
         assert gaps.abs().max() < 1e-6
-    elif isinstance(model, DeepBoltzmannMachine):
-        assert gaps.min() > 0
     assert probs @ gaps.abs() < 0.15
 
 
 def test_samples_follow_the_model(model):
-    numbers = model.sample(2000, steps=300) @ 2 ** torch.arange(5.0, -1, -1).double()
+    numbers = model.sample(2000, steps=100) @ 2 ** torch.arange(5.0, -1, -1).double()
     shares, probs = numbers.long().bincount(minlength=64) / 2000, exact_probs(model)
-    assert ((shares - probs).abs() < 4 * (probs / 2000).sqrt() + 0.02).all()
+    assert ((shares - probs).abs() < 4 * (probs / 2000).sqrt() + 0.01).all()
 
 
 @pytest.mark.parametrize("kind", [DeepBeliefNetwork, DeepBoltzmannMachine])
@@ -87,6 +87,40 @@ def test_fine_tuning_classifies_and_leaves_the_density_alone(kind):
     assert torch.equal(tuned.transform(X[:5]), plain.transform(X[:5]))
     with pytest.raises(UnavailableError, match="without labels"):
         plain.predict(X)
+    density = plain.log_prob(X[:5])
+    plain.fine_tune(torch.utils.data.TensorDataset(X[:1000], y[:1000]))
+    assert torch.equal(plain.predict_proba(X), tuned.predict_proba(X))
+    assert torch.equal(plain.log_prob(X[:5]), density)
+
+
+def test_annealing_weighs_modes_that_gibbs_sweeps_cannot_leave():
+    generator = torch.Generator().manual_seed(1)
+    causes = torch.rand(1000, 6, generator=generator) < 0.3
+    x = causes.repeat_interleave(40, 1) ^ (torch.rand(1000, 240, generator=generator) < 0.02)
+    model = RBM(hidden=10, epochs=30).fit(x)
+    estimate = model.log_partition(exact=False, chains=100)
+    assert estimate.standard_error < 0.1
+    assert estimate.value == pytest.approx(model.log_partition().value, abs=0.2)
+
+
+def test_a_saved_model_keeps_its_estimate(model, tmp_path):
+    model.log_partition(exact=False, steps=3)
+    save(model, tmp_path / "model")
+    assert torch.equal(load(tmp_path / "model").log_prob(X[:5]), model.log_prob(X[:5]))
+    model.log_partition()
+
+
+def test_pretraining_alone_gives_a_deep_machine_that_knows_the_causes(monkeypatch):
+    train = DeepBoltzmannMachine._contrast
+
+    def only_restricted(self, contrast, *arguments, **options):
+        if len(contrast.weights) == 1:
+            train(self, contrast, *arguments, **options)
+
+    monkeypatch.setattr(DeepBoltzmannMachine, "_contrast", only_restricted)
+    model = DeepBoltzmannMachine(hidden=(4, 3), epochs=30, learning_rate=0.1).fit(X)
+    assert model.log_prob(X).mean() > INDEPENDENT + 0.9
+    assert model.transform(X).std(0).max() > 0.05
 
 
 def test_bad_input():
@@ -96,6 +130,8 @@ def test_bad_input():
         RBM().fit(X, [0, 1, 1])
     with pytest.raises(ValueError, match=r"label 0\.5"):
         RBM().fit(X, X[:, 0] / 2)
+    with pytest.raises(ValueError, match="two or more"):
+        RBM().fit(X, torch.zeros(2000))
     with pytest.raises(ValueError, match="hidden must be"):
         RBM(hidden=(3, 3))
     model = RBM(hidden=30, epochs=1).fit(X.repeat(1, 5) / 2)

@@ -1,8 +1,10 @@
 """Flows, energy models and score models, against normals and their mixtures."""
 
+import math
+
 import pytest
 import torch
-from torch.distributions import Categorical, Independent, MixtureSameFamily, Normal
+from torch.distributions import Categorical, MixtureSameFamily, MultivariateNormal
 
 from dubito.core.flows import Coupling
 from dubito.generative import EnergyModel, Flow, ScoreModel
@@ -16,8 +18,9 @@ GRID, CELL = torch.cartesian_prod(LINE, LINE), 0.15
 
 
 def mixture(noise=0.0):
-    scale = (0.49 + (noise * X.std(0)).square()).sqrt()
-    return MixtureSameFamily(Categorical(WEIGHTS), Independent(Normal(CENTERS, scale), 1))
+    """With noise added in the shape of the data's covariance."""
+    covariance = 0.49 * torch.eye(2) + noise**2 * X.T.cov()
+    return MixtureSameFamily(Categorical(WEIGHTS), MultivariateNormal(CENTERS, covariance))
 
 
 def score_error(scores, x, noise=0.0):
@@ -50,6 +53,15 @@ def test_a_flow_follows_the_datas_units_and_takes_a_transform():
     torch.testing.assert_close(moved, density(X), atol=1e-3, rtol=0)
 
 
+def test_unsuitable_transforms_are_refused():
+    with pytest.raises(TypeError, match="has no `inverse`"):
+        Flow(transform=torch.nn.Linear(2, 2))
+    transform = torch.nn.Linear(2, 2)
+    transform.inverse = None
+    with pytest.raises(ValueError, match=r"gives the shapes \[\(3, 2\)\]"):
+        Flow(transform=transform).fit(X)
+
+
 def test_constant_and_tied_columns_keep_a_flows_density_bounded():
     x = torch.stack([X[:, 0].round(), torch.full((4000,), 7.0)], 1)
     model = Flow(depth=2, epochs=8).fit(x)
@@ -80,10 +92,58 @@ def test_exact_score_matching_refuses_many_columns():
         EnergyModel(objective="exact").fit(X.repeat(1, 40))
 
 
-def test_a_score_model_finds_noisy_scores_and_the_modes_weights():
-    model = ScoreModel(epochs=100).fit(X)
+@pytest.fixture(scope="module")
+def score_model():
+    return ScoreModel(epochs=100).fit(X)
+
+
+def test_the_probability_flow_integrates_to_one_and_is_the_mixtures_density(score_model):
+    line = torch.linspace(-7, 6, 40)
+    mass = score_model.log_prob(torch.cartesian_prod(line, line)).exp().sum() / 9
+    assert float(mass) == pytest.approx(1, abs=0.01)
+    divergence = (mixture().log_prob(X[:500]) - score_model.log_prob(X[:500])).mean()
+    assert -0.03 < divergence < 0.1
+
+
+def test_the_probability_flow_of_a_linear_network_has_its_closed_form():
+    class Turning(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            matrix = 0.1 * torch.randn(12, 12, generator=torch.Generator().manual_seed(0))
+            self.matrix = torch.nn.Parameter(matrix + 0.3 * torch.eye(12), requires_grad=False)
+
+        def forward(self, x, noise):
+            return x @ self.matrix
+
+    x = torch.randn(50, 12, generator=torch.Generator().manual_seed(1))
+    model = ScoreModel(network=Turning(), least_noise=1e-3).fit(x)
+    flow = -(math.atan(10 * 12**0.5) - 1e-3) * model.network.matrix
+    ends = (x - x.mean(0)) / x.std(0) @ flow.matrix_exp()
+    exact = (
+        torch.distributions.Normal(0, 1).log_prob(ends).sum(1) + flow.trace() - x.std(0).log().sum()
+    )
+    # Four pairs of columns share a probe at each step, which errs by 0.1 in all.
+    torch.testing.assert_close(model.log_prob(x), exact, atol=0.3, rtol=0)
+
+
+@pytest.mark.parametrize("kind", [Flow, EnergyModel, ScoreModel])
+def test_few_wide_rows_do_as_well_as_a_shrunken_normal(kind):
+    from sklearn.covariance import LedoitWolf
+
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(140, 3, generator=generator) @ torch.randn(3, 60, generator=generator)
+    x = (x + 0.3 * torch.randn(140, 60, generator=generator)).double()
+    settings = {"objective": "contrastive"} if kind is EnergyModel else {}
+    model = kind(epochs=40, **settings).fit(x[:40])
+    if kind is EnergyModel:
+        model.log_partition(chains=50, steps=10)
+    assert model.log_prob(x[40:]).mean() > LedoitWolf().fit(x[:40].numpy()).score(x[40:].numpy())
+
+
+def test_a_score_model_finds_noisy_scores_and_the_modes_weights(score_model):
+    model, root = score_model, torch.linalg.cholesky(X.T.cov())
     for noise in (0.3, 1.0):
-        x = X + noise * X.std(0) * torch.randn(X.shape, generator=GENERATOR)
+        x = X + noise * torch.randn(X.shape, generator=GENERATOR) @ root.T
         assert score_error(model.score(x, noise), x, noise) < 0.05
     samples = model.sample(3000, steps=100)
     assert left_share(samples) == pytest.approx(0.25, abs=0.03)

@@ -5,7 +5,6 @@ import torch
 from torch import nn
 from torch.distributions import Bernoulli, MultivariateNormal
 
-from dubito import UnavailableError
 from dubito.generative import VAE
 from dubito.nn import MLP
 
@@ -91,8 +90,37 @@ def test_wake_sleep_learns_and_its_density_matches_enumeration():
     joint = prior + Bernoulli(logits=model.parts.decoder(z)).log_prob(x[:200, None]).sum(2)
     assert (model.log_prob(x[:200], 2000) - joint.logsumexp(1)).abs().mean() < 0.03
     assert model.elbo(x[:200]).mean() > Bernoulli(x.mean(0)).log_prob(x).sum(1).mean() + 1.5
-    with pytest.raises(UnavailableError, match="binary latents"):
-        model.impute(x[:2])
+    best = joint[:20].logsumexp(1)
+    plain, refined = model.elbo(x[:20], 2000), model.elbo(x[:20], 2000, refine=100)
+    assert (refined < best + 0.05).all()
+    assert (best - refined).mean() < 0.7 * (best - plain).mean()
+    decoded, rows = Bernoulli(logits=model.parts.decoder(z)), x[:3].clone()
+    chances = (prior + decoded.log_prob(rows[:, None])[..., :2].sum(2)).softmax(1) @ decoded.mean
+    rows[:, 2:] = torch.nan
+    filled = model.impute(rows, 2000).mean(0)
+    torch.testing.assert_close(filled[:, 2:], chances[:, 2:], atol=4 * (0.5 / 2000) ** 0.5, rtol=0)
+
+
+def test_imputation_finds_answers_that_lie_apart():
+    class Parabola(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.shift = nn.Parameter(torch.zeros(2))
+
+        def forward(self, z):
+            return self.shift + torch.cat([z, (z.square() - 1) / 2**0.5], 1)
+
+    z = torch.randn(2000, 1, generator=GENERATOR)
+    x = Parabola()(z).detach() + 0.1 * torch.randn(2000, 2, generator=GENERATOR)
+    model = VAE(decoder=Parabola(), latents=1, epochs=10, learning_rate=0.01).fit(x)
+    filled = model.impute([[torch.nan, 1.0], [0.3, 0.4]], 400)
+    assert float((filled[:, 0, 0] > 0).float().mean()) == pytest.approx(0.5, abs=0.15)
+    grid = torch.cartesian_prod(torch.linspace(-3, 3, 121), torch.ones(1))
+    chances = model.log_prob(grid, 2000).softmax(0)
+    distance = float(chances @ grid[:, 0].abs())
+    assert distance > 1
+    assert float(filled[:, 0, 0].abs().mean()) == pytest.approx(distance, abs=0.12)
+    assert (filled[:, 1] == torch.tensor([0.3, 0.4])).all()
 
 
 def test_a_poisson_model_sums_to_one_and_takes_only_counts():

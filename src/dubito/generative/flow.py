@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dubito.core.data import Batch, TensorData
-from dubito.core.errors import check_count
+from dubito.core.errors import check_count, require_count
 from dubito.core.flows import Chain, Planar, couplings
 from dubito.core.randomness import normal_like, stream
 from dubito.core.storage import saved
@@ -24,6 +24,7 @@ class Flow(Generative):
 
     A `transform` of your own maps flat standardised rows to normal noise and the log determinant,
     and its `inverse` does the reverse, as those of `dubito.core.flows.Coupling` do.
+    `hidden` is the width of each coupling's network.
     """
 
     transform: nn.Module | None = None
@@ -31,10 +32,11 @@ class Flow(Generative):
     hidden: int | None = None
 
     _networks = ("transform",)
+    _whitens = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_count("depth", self.depth, least=2)
+        require_count("depth", self.depth, least=2)
         check_count("hidden", self.hidden)
         if self.transform is not None and not hasattr(self.transform, "inverse"):
             raise TypeError(
@@ -42,16 +44,19 @@ class Flow(Generative):
             )
 
     def fit(self, x: Any) -> Self:
+        """Fit to rows of any shape: an array, a frame, a `Dataset` or a loader."""
         return self._fit(x, "real")
 
     def log_prob(self, x: Any) -> Tensor:
+        """The exact log density of each row."""
         rows = self.layout.read(x)
-        values = in_blocks(self.parts.log_prob, rows, values=256 + self.layout.width)
+        values = in_blocks(self.parts.log_prob, rows, values=self._values)
         return values - self.layout.log_volume
 
     def sample(self, n: int, seed: int = 0) -> Tensor:
+        """`n` new rows, the same for the same `seed`."""
         z = normal_like(self._zeros(n), self._stream("sample", seed))
-        return self.layout.written(in_blocks(self._inverse, z, values=256 + self.layout.width))
+        return self.layout.written(in_blocks(self._inverse, z, values=self._values))
 
     def _inverse(self, z: Tensor) -> Tensor:
         if self._one_column:
@@ -73,14 +78,29 @@ class Flow(Generative):
     def _build(self) -> nn.Module:
         width, generator = self.layout.width, stream(self.seed, "weights")
         if self.transform is not None:
-            return Chain([trainable_copy(self.transform)])
+            return Chain(
+                [_checked(trainable_copy(self.transform).to(self.layout.gap), self._zeros(3))]
+            )
         if self._one_column:
             return Chain(Planar(1, generator) for _ in range(self.depth))
         return couplings(width, generator, self.depth, self.hidden or default_width(width))
 
     def _train(self, data: TensorData) -> None:
-        def objective(batch: Batch, generator: torch.Generator) -> Tensor:
-            return self.parts.log_prob(self.layout.spread_ties(batch.x, generator)).mean()
+        def objective(batch: Batch, generator: torch.Generator, fraction: float) -> Tensor:
+            return self.parts.log_prob(self.layout.spread_ties(batch.x, generator))
 
         rate = 0.05 if self._one_column else 0.01 / math.sqrt(self.layout.width)
         self._climb_validated(objective, data, rate)
+
+
+@torch.no_grad()
+def _checked(transform: nn.Module, rows: Tensor) -> nn.Module:
+    """A log determinant of another shape would broadcast into a plausible wrong density."""
+    given = transform.eval()(rows)
+    shapes = [tuple(part.shape) for part in (given if isinstance(given, tuple) else [given])]
+    if shapes != (needed := [tuple(rows.shape), (len(rows),)]):
+        raise ValueError(
+            f"For {len(rows)} rows the transform gives the shapes {shapes}. It must give noise and "
+            f"log determinants, of shapes {needed}."
+        )
+    return transform

@@ -1,5 +1,6 @@
 """What a model knows of its data's rows: their shape, support and units."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 from typing import Any, final
@@ -11,6 +12,9 @@ from dubito.core.inputs import as_tensor, check_columns, column_names
 from dubito.core.randomness import stream
 from dubito.core.rows import as_rows
 from dubito.core.storage import saved
+from dubito.generative.bits import are_bits, are_chances, uniform_like
+from dubito.generative.reading import gathered
+from dubito.generative.whitening import MOST_VALUES, Whitening
 
 _GAP_ROWS = 4096
 
@@ -19,15 +23,17 @@ _GAP_ROWS = 4096
 @final
 @dataclass(frozen=True)
 class Layout:
-    """Models work on flat rows. Real numbers are standardised; bits and counts stay as they are."""
+    """Models work on flat rows. Real numbers are standardised, and perhaps whitened; bits and
+    counts stay as they are."""
 
-    support: str  # "real", "binary" or "counts"
+    support: str  # "real", "binary", "counts", or "plain" for any numbers, left as they are
     shape: tuple[int, ...]
     columns: tuple[str, ...]
     mean: Tensor  # in double precision, like `scale`
     scale: Tensor
     gap: Tensor  # the least between a column's values, standardised; of the model's type
     targets: int = 0  # how many classes or labels go with a row
+    whitening: Whitening | None = None
 
     @classmethod
     def of(cls, x: Any, support: str, like: Tensor | None, targets: int) -> "Layout":
@@ -47,30 +53,40 @@ class Layout:
         units = mean.to(device), scale.to(device), gap.to(device, dtype)
         return cls(support, tuple(tensor.shape[1:]), column_names(x), *units, targets)
 
+    def whitened(self, rows: Tensor, held: Tensor) -> "Layout":
+        """With a whitening, from two sets of standardised rows in random order."""
+        generator, most = stream(0, "ties", device=rows.device), max(64, MOST_VALUES // self.width)
+        rows, held = (self.spread_ties(part[:most], generator) for part in (rows, held))
+        return dataclasses.replace(self, whitening=Whitening.fit(rows, held))
+
     @property
     def width(self) -> int:
         return len(self.mean)
 
     @property
     def log_volume(self) -> float:
-        """What a standardised row's log density exceeds that in the user's units by."""
-        return float(self.scale.log().sum())
-
-    @property
-    def log_odds(self) -> Tensor:
-        return self.mean.logit(1e-3).to(self.gap)
+        """What a model's own log density exceeds that in the user's units by."""
+        turned = self.whitening.log_determinant / 2 if self.whitening else 0.0
+        return float(self.scale.log().sum()) + turned
 
     def read(self, x: Any, shades: bool = False) -> Tensor:
         """Checked rows (rows, width). With `shades`, a bit may be given as its chance of a one."""
         check_columns(x, self.columns)
-        rows = as_rows(x, "data", columns=self.width).to(self.gap.device)
+        tensor = as_tensor(gathered(x), "data")
+        rows = as_rows(tensor, "data", columns=self.width).to(self.gap.device)
+        given, fitted = ([n for n in shape if n > 1] for shape in (tensor.shape[1:], self.shape))
+        if len(given) > 1 and len(fitted) > 1 and given != fitted:
+            raise ValueError(
+                f"The rows have shape {tuple(tensor.shape[1:])}, but the fitted ones had "
+                f"{self.shape}. Put the axes in that order."
+            )
         if self.support == "real":
-            return ((rows - self.mean) / self.scale).to(self.gap)
+            return self._turned((rows - self.mean).div_(self.scale).to(self.gap), -0.5)
         if self.support == "counts":
             refuse(rows, (rows < 0) | (rows != rows.round()), "whole numbers from 0 up")
-        elif shades:
+        elif self.support == "binary" and shades and not are_chances(rows):
             refuse(rows, (rows < 0) | (rows > 1), "values from 0 to 1")
-        else:
+        elif self.support == "binary" and not shades and not are_bits(rows):
             refuse(rows, (rows != 0) & (rows != 1), "only 0 and 1")
         return rows.to(self.gap, copy=True)
 
@@ -81,12 +97,20 @@ class Layout:
     def written(self, rows: Tensor) -> Tensor:
         """Flat rows (..., width) in the user's shape and units."""
         if self.support == "real":
-            rows = torch.addcmul(self.mean, rows, self.scale).to(rows)
+            rows = torch.addcmul(self.mean, self._turned(rows, 0.5), self.scale).to(rows)
         return rows.reshape(*rows.shape[:-1], *self.shape)
+
+    def written_gradient(self, gradient: Tensor) -> Tensor:
+        """A gradient with respect to flat rows, as one in the user's shape and units."""
+        gradient = (self._turned(gradient, -0.5) / self.scale).to(gradient)
+        return gradient.reshape(len(gradient), *self.shape)
 
     def spread_ties(self, rows: Tensor, generator: torch.Generator) -> Tensor:
         """Each value moved within its gap: a density could grow without bound on tied ones."""
-        return rows + self.gap * (uniform_like(rows, generator) - 0.5)
+        return rows + self._turned(self.gap * (uniform_like(rows, generator) - 0.5), -0.5)
+
+    def _turned(self, rows: Tensor, power: float) -> Tensor:
+        return self.whitening.times(rows, power) if self.whitening else rows
 
 
 def refuse(rows: Tensor, bad: Tensor, wanted: str) -> None:
@@ -96,11 +120,3 @@ def refuse(rows: Tensor, bad: Tensor, wanted: str) -> None:
             f"Found {float(rows[row, column]):g} in row {row}, column {column}, but this model "
             f"takes {wanted}. Rescale or threshold the values, or choose a model that suits them."
         )
-
-
-def uniform_like(tensor: Tensor, generator: torch.Generator) -> Tensor:
-    return torch.rand(tensor.shape, generator=generator, dtype=tensor.dtype, device=tensor.device)
-
-
-def draw_bits(chances: Tensor, generator: torch.Generator) -> Tensor:
-    return uniform_like(chances, generator).lt_(chances)

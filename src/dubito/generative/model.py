@@ -4,33 +4,42 @@ import copy
 import dataclasses
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
-from dubito.core.data import Batch, Data, TensorData
-from dubito.core.errors import check_count, check_positive
+from dubito.core.data import Data, TensorData
+from dubito.core.errors import check_count, check_positive, require_count
 from dubito.core.fingerprint import check_fingerprint, fingerprint
 from dubito.core.network import supplied_module
-from dubito.core.randomness import borrowed_global_state, stream
+from dubito.core.randomness import fitting_state, stream
 from dubito.core.storage import is_saved
-from dubito.core.training import Adam, Step, training_steps
+from dubito.core.training import Step, training_steps
+from dubito.generative.ascent import Judge, Objective, ascend
 from dubito.generative.layout import Layout
-
-Objective = Callable[[Batch, torch.Generator], Tensor]  # a mean over rows, to be raised
+from dubito.generative.networks import quicken
+from dubito.generative.reading import gathered
 
 
 class Estimate(NamedTuple):
+    """A Monte Carlo estimate. The standard error of an exact value is zero."""
+
     value: float
     standard_error: float
 
 
 @dataclass(kw_only=True, eq=False)
 class Generative(ABC):
-    """Settings left at None follow the data. A fit that fails leaves the model as it was."""
+    """The settings of every model. Those left at None follow the data.
+
+    `epochs` is by default 30, but between 2,000 and 50,000 steps of `batch_size` rows, and fewer
+    once held-out rows show overfitting. `learning_rate` is Adam's at its peak. `seed` fixes the
+    fit, and `progress` shows or hides the bar. A fit that fails leaves the model as it was.
+    """
 
     epochs: int | None = None
     batch_size: int = 128
@@ -39,11 +48,12 @@ class Generative(ABC):
     progress: bool | None = None
 
     _networks: ClassVar[tuple[str, ...]] = ()  # the settings that may hold a user's module
+    _whitens: ClassVar[bool] = False  # whether a ready network sees whitened rows
 
     def __post_init__(self) -> None:
         check_count("epochs", self.epochs)
-        check_count("batch_size", self.batch_size)
-        check_count("seed", self.seed, least=0)
+        require_count("batch_size", self.batch_size)
+        require_count("seed", self.seed, least=0)
         check_positive("learning_rate", self.learning_rate)
         for name, network in self._given().items():
             if not isinstance(network, nn.Module):
@@ -72,40 +82,57 @@ class Generative(ABC):
         return stream(self.seed, *keys, device=self.layout.gap.device)
 
     def _zeros(self, rows: int, width: int | None = None) -> Tensor:
-        check_count("The number of rows", rows)
+        require_count("The number of rows", rows)
         return self.layout.gap.new_zeros(rows, width or self.layout.width)
+
+    @property
+    def _values(self) -> int:
+        """About how many values a row makes in a layer, for `in_blocks`."""
+        return 256 + self.layout.width
 
     def _assemble(self, layout: Layout) -> None:
         self._layout, self._log_partition = layout, None
-        self.parts = self._build().to(layout.gap).eval()
+        self.parts = quicken(self._build()).to(layout.gap).eval()
 
-    def _fit(self, x: Any, support: str, y: Tensor | None = None, targets: int = 0) -> Self:
+    @contextmanager
+    def _replaced(self, layout: Layout) -> Iterator[Self]:
+        """An untrained twin, which takes this model's place if its training ends well."""
         twin = copy.copy(self)
-        like = next((p for given in self._given().values() for p in given.parameters()), None)
-        with torch.inference_mode(False), torch.no_grad():
-            layout = Layout.of(x, support, like, targets)
-            rows = layout.read(x, shades=True)
-            if y is not None and len(y) != len(rows):
-                raise ValueError(
-                    f"There are {len(rows)} rows of data but {len(y)} of labels. Give one for each."
-                )
-            twin._assemble(layout)
-            with borrowed_global_state(self.seed, rows.device):
-                twin._train(TensorData(rows, rows if y is None else y.to(rows.device, copy=True)))
+        twin._assemble(layout)
+        with fitting_state(self.seed, layout.gap.device):
+            yield twin
         twin.parts.requires_grad_(False)
         vars(self).update(vars(twin))
+
+    @torch.inference_mode(False)
+    def _fit(self, x: Any, support: str, y: Tensor | None = None, targets: int = 0) -> Self:
+        x, given = gathered(x), self._given().values()
+        like = next((parameter for network in given for parameter in network.parameters()), None)
+        layout = Layout.of(x, support, like, targets)
+        data = paired(layout.read(x, shades=True), y)
+        if self._whitens and not given:
+            layout = layout.whitened(*(part.whole.x for part in self._split(data)))
+            data = paired(layout.read(x), y)
+        with self._replaced(layout) as twin:
+            twin._train(data)
         return self
 
-    def _steps(self, data: Data, state: list[Tensor], epochs: int | None = None) -> Iterator[Step]:
-        """By default 30 epochs, but no fewer than 2,000 steps nor more than 50,000."""
+    def _split(self, data: TensorData) -> tuple[TensorData, TensorData]:
+        """Training rows and held-out ones: a tenth, or of few rows up to a fifth."""
+        parts: Any = data.split(min(0.2, max(0.1, 50 / data.rows)), self.seed)
+        return parts or (data, data)
+
+    def _epochs(self, data: Data) -> int:
         batches = data.count_batches(self.batch_size)
-        usual = math.ceil(min(max(2000, 30 * batches), 50_000) / batches)
+        return self.epochs or math.ceil(min(max(2000, 30 * batches), 50_000) / batches)
+
+    def _steps(self, data: Data, state: list[Tensor], epochs: int | None = None) -> Iterator[Step]:
         return training_steps(
             type(self).__name__,
             data,
             state,
             batch_size=self.batch_size,
-            epochs=epochs or self.epochs or usual,
+            epochs=epochs or self._epochs(data),
             seed=self.seed,
             progress=self.progress,
             lone_rows=self.batch_size == 1 or data.rows == 1,
@@ -117,38 +144,26 @@ class Generative(ABC):
         objective: Objective,
         data: Data,
         rate: float,
-        judge: Callable[[], float] | None = None,
+        judge: Judge | None = None,
         epochs: int | None = None,
     ) -> None:
-        """Raise the objective. With a `judge`, end at the checkpoint that it scores highest."""
-        parameters = [p for p in module.parameters() if p.requires_grad]
-        theta = flattened(parameters)
-        adam = Adam(theta, theta.new_tensor(self.learning_rate or rate))
-        generator, grad = self._stream("training"), torch.empty_like(theta)
-        best, kept = judge() if judge else 0.0, copy.deepcopy(module.state_dict())
-        module.train()
-        for step in self._steps(data, [theta], epochs):
-            with torch.enable_grad():
-                value = objective(step.batch, generator)
-            pieces = torch.autograd.grad(value, parameters, materialize_grads=True)
-            torch.cat([piece.reshape(-1) for piece in pieces], out=grad)
-            adam.climb(adam.clipped(grad, step), step)
-            if judge and step.checkpoint:
-                module.eval()
-                if (score := judge()) >= best or math.isnan(best):
-                    best, kept = score, copy.deepcopy(module.state_dict())
-                module.train()
-        module.eval()
-        if judge:
-            module.load_state_dict(kept)
+        ascend(
+            module,
+            objective,
+            lambda theta: self._steps(data, [theta], epochs),
+            self.learning_rate or rate,
+            self._stream("training"),
+            judge,
+            may_stop=self.epochs is None,
+        )
 
-    def _climb_validated(self, objective: Objective, data: Data, rate: float) -> None:
-        """Hold a tenth of the rows out, and stop where they score best on one fixed noise."""
-        training, held = data.split(0.1, self.seed) or (data, data)
+    def _climb_validated(self, objective: Objective, data: TensorData, rate: float) -> None:
+        """Judge by the objective itself, on held-out rows with one fixed noise."""
+        training, held = self._split(data)
 
-        def judge() -> float:
+        def judge() -> Tensor:
             batches, generator = held.batches(self.batch_size), self._stream("validation")
-            return float(sum(b.rows * objective(b, generator).detach() for b in batches))
+            return torch.cat([objective(batch, generator, 1.0).detach() for batch in batches])
 
         self._climb(self.parts, objective, training, rate, judge)
 
@@ -161,6 +176,7 @@ class Generative(ABC):
             "own": own,
             "layout": layout,
             "weights": dict(self.parts.state_dict()),
+            "log_partition": self._log_partition and tuple(self._log_partition),
         }
 
     @classmethod
@@ -170,6 +186,7 @@ class Generative(ABC):
         own: dict[str, dict[str, str]],
         layout: Layout,
         weights: dict[str, Tensor],
+        log_partition: tuple[float, float] | None = None,
     ) -> Self:
         supplied: Any = supplied_module.get()
         networks = list(supplied) if isinstance(supplied, nn.ModuleList) else [supplied]
@@ -188,6 +205,7 @@ class Generative(ABC):
             model.parts.requires_grad_(False).load_state_dict(weights)
         except RuntimeError as error:
             raise ValueError(f"The file's weights do not fit the networks: {error}") from None
+        model._log_partition = Estimate(*log_partition) if log_partition else None
         return model
 
 
@@ -195,8 +213,9 @@ def _structure(network: nn.Module) -> dict[str, str]:
     return fingerprint(network, set(network.state_dict()))
 
 
-def flattened(parameters: list[nn.Parameter]) -> Tensor:
-    """One vector, of which the parameters become views."""
-    theta = nn.utils.parameters_to_vector(parameters).detach()
-    nn.utils.vector_to_parameters(theta, parameters)
-    return theta
+def paired(rows: Tensor, y: Tensor | None) -> TensorData:
+    if y is not None and len(y) != len(rows):
+        raise ValueError(
+            f"There are {len(rows)} rows of data but {len(y)} of labels. Give one for each."
+        )
+    return TensorData(rows, rows if y is None else y.to(rows.device, copy=True))

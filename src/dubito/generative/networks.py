@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from dubito.core.copying import private_copy
 from dubito.core.inputs import Inputs
 from dubito.core.network import Network
+from dubito.core.products import linear
 
-_BLOCK_VALUES = 2**21
+_BLOCK_VALUES = 2**20
 
 
 @final
@@ -25,6 +26,20 @@ class Parts(nn.Module):
                 setattr(self, name, part)
             else:
                 self.register_buffer(name, part)
+
+
+@final
+class _WideLinear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+
+def quicken(module: nn.Module) -> nn.Module:
+    """Send the plain linear layers of a private module through `linear`, which is quicker."""
+    for layer in module.modules():
+        if type(layer) is nn.Linear:
+            layer.__class__ = _WideLinear
+    return module
 
 
 def trainable_copy(network: nn.Module) -> nn.Module:

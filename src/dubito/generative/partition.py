@@ -1,63 +1,111 @@
 """A Boltzmann machine's partition function, by enumeration or annealed importance sampling."""
 
+from typing import NamedTuple, final
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from dubito.core.products import linear
 from dubito.core.progress import progress_bar
+from dubito.generative.annealing import annealed_bits
 from dubito.generative.bits import Bits
 from dubito.generative.layers import Layers
 from dubito.generative.networks import in_blocks
 
 MOST_ENUMERATED = 24  # units
+_MOST_FLIPPED = 64
 
 
-def smaller_half(layers: Layers) -> tuple[int, int]:
-    """Its number of units, and its parity."""
-    return min((sum(layers.sizes[parity::2]), parity) for parity in (0, 1))
+@final
+class Half(NamedTuple):
+    """The even or the odd layers as one. Given them, the other half's units are independent."""
+
+    biases: Tensor
+    other_biases: Tensor
+    weights: Tensor  # (the other half's units, own units)
+
+    def field(self, states: Tensor) -> Tensor:
+        return linear(states, self.weights, self.other_biases)
+
+    def log_marginal(self, states: Tensor) -> Tensor:
+        return functional.softplus(self.field(states)).sum(1).addmv_(states, self.biases)
 
 
-def enumerated(layers: Layers) -> float:
-    units, parity = smaller_half(layers)
-    if units > MOST_ENUMERATED:
-        raise ValueError(
-            f"The exact sum is over 2^{units} states, and the limit is 2^{MOST_ENUMERATED}. "
-            "Leave `exact` out to estimate it."
-        )
-    places = torch.arange(units, device=layers.base.device)
+@final
+class Halves:
+    """A machine of any depth as a restricted one. The even half starts with the visible units."""
 
-    def block(numbers: Tensor) -> Tensor:
-        bits = (numbers[:, None] >> places & 1).to(layers.base)
-        states = [bits] * len(layers.sizes)  # those of the other half are not read
-        states[parity::2] = bits.split(list(layers.sizes[parity::2]), 1)
-        return layers.log_marginal(states, parity).double().logsumexp(0, keepdim=True)
+    def __init__(self, layers: Layers) -> None:
+        even, odd = (torch.cat(list(layers.biases)[parity::2]) for parity in (0, 1))
+        weights = even.new_zeros(len(even), len(odd))
+        blocks = [part.split(layers.sizes[1::2], 1) for part in weights.split(layers.sizes[::2])]
+        for i, weight in enumerate(layers.weights):
+            blocks[(i + 1) // 2][i // 2].copy_(weight.T if i % 2 else weight)
+        self.even, self.odd = Half(even, odd, weights.T.contiguous()), Half(odd, even, weights)
+        self.smaller = self.odd if len(odd) < len(even) else self.even
+        self.units, self.base = len(self.smaller.biases), layers.base
 
-    numbers = torch.arange(2**units, device=places.device)
-    return float(in_blocks(block, numbers, values=sum(layers.sizes)).logsumexp(0))
+    @property
+    def quick_to_enumerate(self) -> bool:
+        """In a second or two, as long as annealing would take."""
+        return self.units <= 20 and 2**self.units * len(self.smaller.other_biases) <= 2**30
 
+    @property
+    def usual_chains(self) -> int:
+        return 400 if self.units <= _MOST_FLIPPED else 100
 
-def annealed(
-    layers: Layers, chains: int, steps: int, generator: torch.Generator, progress: bool | None
-) -> tuple[Tensor, Tensor]:
-    """Visible states, and log weights whose mean weight is Z (Salakhutdinov and Murray 2008).
+    @property
+    def usual_steps(self) -> int:
+        """Sweeps of annealing that bring the log weights' spread to about a nat or less."""
+        size = self.units + len(self.smaller.other_biases)
+        return 200 if self.units <= _MOST_FLIPPED else min(10_000, max(2000, 8 * size))
 
-    The path runs geometrically from independent units to the machine, by Gibbs sweeps. The even
-    layers are summed out of the weights.
-    """
-    starts = [layers.base, *(torch.zeros_like(bias) for bias in layers.biases[1:])]
-    states = [Bits(start.expand(chains, -1)).sample(generator) for start in starts]
-    log_weights = functional.softplus(torch.cat(starts)).double().sum().repeat(chains)
-    with progress_bar("Annealing", steps, progress) as advance:
-        for number in range(steps):
-            # Steps crowd towards the end, where the chains mix worst and the weights spread most.
-            before, power = (1 - (1 - n / steps) ** 3 for n in (number, number + 1))
-            for i in layers.alternate(0):
-                field = layers.field(states, i)
-                old, new = starts[i].lerp(field, before), starts[i].lerp(field, power)
-                log_weights += (functional.softplus(new) - functional.softplus(old)).sum(1)
-                states[i] = Bits(new).sample(generator)
-            for i in layers.alternate(1):
-                log_weights += states[i] @ layers.biases[i] * (power - before)
-                states[i] = Bits(power * layers.field(states, i)).sample(generator)
-            advance(1)
-    return states[0], log_weights
+    def enumerated(self) -> float:
+        if self.units > MOST_ENUMERATED:
+            raise ValueError(
+                f"The exact sum is over 2^{self.units} states, and the limit is "
+                f"2^{MOST_ENUMERATED}. Leave `exact` out to estimate it."
+            )
+        places = torch.arange(self.units, device=self.base.device)
+
+        def block(numbers: Tensor) -> Tensor:
+            states = (numbers[:, None] >> places & 1).to(self.base)
+            return self.smaller.log_marginal(states).double().logsumexp(0, keepdim=True)
+
+        numbers = torch.arange(2**self.units, device=places.device)
+        values = 4 * (self.units + len(self.smaller.other_biases))
+        return float(in_blocks(block, numbers, values=values).logsumexp(0))
+
+    def annealed(
+        self, chains: int, steps: int, generator: torch.Generator, progress: bool | None
+    ) -> tuple[Tensor, Tensor]:
+        """Visible states, and log weights whose mean weight is Z.
+
+        Many visible units pin a few hidden ones in place, so Gibbs sweeps hardly move. A small half
+        is therefore flipped unit by unit, with the other summed out.
+        """
+        with progress_bar("Annealing", steps, progress) as advance:
+            if self.units <= _MOST_FLIPPED:
+                like, half = self.base.new_empty(chains, self.units), self.smaller
+                states, log_weights = annealed_bits(
+                    half.log_marginal, like, steps, generator, advance
+                )
+                states = Bits(half.field(states)).sample(generator) if half is self.odd else states
+                return states[:, : len(self.base)], log_weights
+            # From independent units with the data's odds (Salakhutdinov and Murray 2008).
+            start = functional.pad(self.base, (0, len(self.even.biases) - len(self.base)))
+            odd = Bits(start.new_zeros(chains, len(self.odd.biases))).sample(generator)
+            logits = functional.pad(start, (0, len(self.odd.biases)))
+            log_weights = functional.softplus(logits).double().sum().repeat(chains)
+            for number in range(steps):
+                # Steps crowd towards the end, where the chains mix worst.
+                before, power = (1 - (1 - n / steps) ** 3 for n in (number, number + 1))
+                field = self.odd.field(odd)
+                old, new = start.lerp(field, before), start.lerp(field, power)
+                gains = functional.softplus(new).sub_(functional.softplus(old)).sum(1)
+                log_weights += gains.addmv_(odd, self.odd.biases, alpha=power - before)
+                even = Bits(new).sample(generator)
+                odd = Bits(self.even.field(even).mul_(power)).sample(generator)
+                advance(1)
+        return even[:, : len(self.base)], log_weights
