@@ -23,7 +23,7 @@ CONSTANTS = {
     "Rows for `BayesianDeepKernel`": "gp.deep.bayesian:_MOST_ROWS",
     "Inputs for `KISS`": "gp.solvers.operators:_MOST_AXES",
     "Inducing points or random features": "gp.solvers.bases:MOST_FEATURES",
-    "Classes of a process": "gp.problem:_MOST_CLASSES",
+    "Classes of a process": "gp.targets:_MOST_CLASSES",
     "Values in an infinite network's matrix, on a CPU": "gp.infinite.kernels:_MOST_VALUES",
     "Rows times weights for `MonteCarlo`'s tangent kernel": (
         "gp.infinite.monte_carlo:_MOST_GRADIENT_VALUES"

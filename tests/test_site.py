@@ -14,6 +14,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 import dubito
+import dubito.tables
 
 ROOT = Path(__file__).parents[1]
 
@@ -56,6 +57,10 @@ def public_names(module):
             yield from public_names(value)
 
 
+def everything():
+    return [*public_names(dubito), *public_names(dubito.tables)]
+
+
 def leaves(entry):
     if isinstance(entry, str):
         return [entry]
@@ -91,7 +96,7 @@ def test_pages_load_nothing_from_another_host(site):
 
 def test_the_reference_has_every_public_name(site):
     ids = set().union(*(read(path).ids for path in site.glob("reference/*.html")))
-    names = [name for name, _ in public_names(dubito)]
+    names = [name for name, _ in everything()]
     assert {"dubito.fit", "dubito.methods.Laplace", "dubito.gp.kernels.Matern"} <= set(names)
     assert [name for name in names if name not in ids] == []
 
@@ -100,7 +105,7 @@ def test_every_public_name_has_a_docstring():
     # A dataclass or named tuple with none is given its signature for one.
     missing = [
         name
-        for name, value in public_names(dubito)
+        for name, value in everything()
         if not value.__doc__ or value.__doc__.startswith(f"{value.__name__}(")
     ]
     assert missing == []
