@@ -133,6 +133,7 @@ def test_the_search_of_the_source_names_each_kinds_module():
     [
         ("regressor", "dubito.gp dubito.classical dubito.generative matplotlib"),
         ("poisson", "dubito.gp dubito.classical dubito.tables sklearn numba"),
+        ("vae-of-bits", "dubito.gp dubito.classical dubito.tables sklearn"),
         ("methods", "dubito.gp dubito.classical dubito.generative sklearn"),
     ],
 )

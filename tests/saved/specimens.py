@@ -1,9 +1,12 @@
 """Small models of every saved kind, and the questions that their files must still answer.
 
 `python -m tests.saved.specimens` writes the file of each specimen that has none, with its answers
-inside. It never replaces one: a file stands for those that users already hold.
+inside. A new method, likelihood, prior or kernel needs no specimen: it is saved with its defaults.
+No file is ever replaced, since each stands for those that users already hold.
 """
 
+import importlib
+import pkgutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +20,7 @@ from dubito import (
     calibration,
     classical,
     conformal,
+    generative,
     gp,
     likelihoods,
     methods,
@@ -24,6 +28,7 @@ from dubito import (
     ood,
     priors,
 )
+from dubito.core import storage
 from dubito.core.network import Network
 from dubito.gp import infinite, kernels
 
@@ -148,7 +153,7 @@ NETWORKS = {
     "variational-low-rank": posterior(methods.LowRankCovariance(rank=2, epochs=3)),
     "variational-kronecker": posterior(methods.KroneckerCovariance(epochs=3)),
     "variational-full": posterior(methods.FullCovariance(epochs=3)),
-    "variational-flow": posterior(methods.MultiplicativeFlow(depth=1, hidden=2, epochs=3)),
+    "variational-flow": posterior(methods.MultiplicativeFlow(depth=2, hidden=2, epochs=3)),
     "variational-hypernetwork": posterior(methods.Hypernetwork(depth=1, hidden=2, epochs=3)),
     "variational-inducing": posterior(methods.InducingWeights(inducing=2, epochs=3)),
     "head-variational": posterior(nn.VariationalLastLayer(epochs=3)),
@@ -375,16 +380,81 @@ CLASSICAL = {
     ),
 }
 
-SPECIMENS = TABLES | NETWORKS | CHOICES | CHECKS | PROCESSES | CLASSICAL
+BITS = (X.reshape(30, 4) > 0).astype(np.float32)
+
+
+def learned(kind, question, *data, **settings):
+    return Specimen(
+        lambda: kind(epochs=2, **settings).fit(*data),
+        lambda model: getattr(model, question)(data[0][:5]),
+    )
+
+
+def density_detector():
+    return ood.DensityDetector.fit(generative.Flow(depth=2, hidden=2, epochs=2).fit(X[:30]), X[30:])
+
+
+GENERATIVE = {
+    "vae": learned(generative.VAE, "log_prob", X, posterior="planar", flow_depth=1),
+    "vae-of-bits": learned(
+        generative.VAE, "log_prob", BITS, encoder=nn.MLP([4, 3, 2]), decoder=nn.MLP([1, 3, 4])
+    ),
+    "flow": learned(generative.Flow, "log_prob", X, depth=2, hidden=4),
+    "rbm": learned(generative.RBM, "log_prob", BITS, hidden=3),
+    "deep-belief": learned(
+        generative.DeepBeliefNetwork,
+        "predict_proba",
+        BITS,
+        LABELS[:30],
+        hidden=(3, 2),
+        tuning_epochs=2,
+    ),
+    "deep-boltzmann": learned(generative.DeepBoltzmannMachine, "transform", BITS, hidden=(3, 2)),
+    "energy": learned(generative.EnergyModel, "score", X),
+    "score": learned(generative.ScoreModel, "score", X),
+    "spen": learned(generative.SPEN, "predict_proba", X, X > 0, measurements=2),
+    "density-detector": Specimen(density_detector, lambda found: (found.score(NEW), found(NEW))),
+}
+
+
+def with_defaults(kind):
+    return Specimen(lambda: storage._KINDS[kind](), lambda found: type(found).__name__)
+
+
+DEFAULTS = {
+    path.stem: with_defaults(path.stem.removeprefix("default-"))
+    for path in sorted(FOLDER.glob("default-*"))
+}
+SPECIMENS = TABLES | NETWORKS | CHOICES | CHECKS | PROCESSES | CLASSICAL | GENERATIVE | DEFAULTS
 
 
 def path_of(name):
     return FOLDER / f"{name}.safetensors"
 
 
+def library_kinds():
+    for module in pkgutil.walk_packages(dubito.__path__, "dubito."):
+        if not module.name.endswith("__main__"):
+            importlib.import_module(module.name)
+    return {n: kind for n, kind in storage._KINDS.items() if kind.__module__.startswith("dubito.")}
+
+
+def kinds_in_no_file():
+    contents = (storage.SavedFile.open(path).content for path in FOLDER.iterdir())
+    filed = {entry["kind"] for content in contents for entry in content["objects"]}
+    return {name: kind for name, kind in library_kinds().items() if name not in filed}
+
+
+def add(name, specimen):
+    if not path_of(name).exists():
+        model = specimen.make()
+        dubito.save({"model": model, "predicted": specimen.ask(model)}, path_of(name))
+        print(f"Wrote {path_of(name)}")
+
+
 if __name__ == "__main__":
     for name, specimen in SPECIMENS.items():
-        if not path_of(name).exists():
-            model = specimen.make()
-            dubito.save({"model": model, "predicted": specimen.ask(model)}, path_of(name))
-            print(f"Wrote {path_of(name)}")
+        add(name, specimen)
+    for name, kind in kinds_in_no_file().items():
+        if issubclass(kind, (methods.Method, likelihoods.Likelihood, priors.Prior, kernels.Kernel)):
+            add(f"default-{name}", with_defaults(name))

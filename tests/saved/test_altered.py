@@ -116,7 +116,8 @@ def field(file, *names):
 
 
 @pytest.mark.parametrize(
-    ("name", "setting"), [("neural-process", "width"), ("variational-flow", "depth")]
+    ("name", "setting"),
+    [("neural-process", "width"), ("variational-flow", "depth"), ("flow", "depth")],
 )
 def test_settings_cannot_ask_for_more_than_the_weights_fill(path, name, setting):
     file = SavedFile.open(path_of(name))

@@ -1,16 +1,11 @@
 """Files in format version 1 keep opening, and answer as they did when they were written."""
 
-import importlib
-import pkgutil
-
 import pytest
 import torch
 
 import dubito
 from dubito import files
-from dubito.core import storage
-from dubito.core.method import Method
-from tests.saved.specimens import FOLDER, SPECIMENS, path_of
+from tests.saved.specimens import FOLDER, SPECIMENS, kinds_in_no_file, library_kinds, path_of
 
 
 def assert_same(found, expected):
@@ -35,12 +30,9 @@ def test_every_file_is_questioned():
 
 
 def test_every_kind_is_in_a_file():
-    for module in pkgutil.walk_packages(dubito.__path__, "dubito."):
-        if not module.name.endswith("__main__"):
-            importlib.import_module(module.name)
-    kinds = {name for name, kind in storage._KINDS.items() if kind.__module__.startswith("dubito.")}
-    unlisted = {storage._KINDS[kind] for kind in kinds - files._homes().keys()}
-    assert all(issubclass(kind, Method) for kind in unlisted), "Write @saved above the class."
-    for path in FOLDER.iterdir():
-        kinds -= {entry["kind"] for entry in storage.SavedFile.open(path).content["objects"]}
-    assert not kinds, "Add a specimen to tests/saved/specimens.py, and run that module."
+    assert not kinds_in_no_file(), "Run `python -m tests.saved.specimens`, and see its docstring."
+
+
+def test_load_can_find_every_kind_before_it_is_imported():
+    unlisted = [kind for name, kind in library_kinds().items() if name not in files._homes()]
+    assert all(kind in vars(dubito.methods).values() for kind in unlisted), "Mark it with @saved."

@@ -15,9 +15,9 @@ from torch.overrides import TorchFunctionMode
 
 _FACTORIES = {torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn}
 _RANGES = {torch.arange, torch.randperm}
-_ALLOWED_VALUES = 2**24
-_LEAST_VALUES = 2**12  # charged for any tensor, which bounds a stack of tiny layers
-_SPARE = 16
+_ALLOWED_VALUES = 2**26
+_ALLOWED_TENSORS = 2**12  # which bounds a stack of tiny layers
+_SPARE = 16  # times the saved weights, on top of both
 
 
 def constructor(kind: type) -> Callable[..., Any]:
@@ -64,11 +64,11 @@ def check_state(kind: type, state: Mapping[str, Any]) -> None:
 
 
 class _Allowance(TorchFunctionMode):
-    """Refuses new tensors, on this thread, once they pass a number of values."""
+    """Refuses new tensors, on this thread, once they are too many or too large in all."""
 
-    def __init__(self, values: int) -> None:
+    def __init__(self, tensors: int, values: int) -> None:
         super().__init__()
-        self.left = values
+        self.tensors, self.values = tensors, values
 
     def __torch_function__(
         self, function: Any, kinds: Any, arguments: Any = (), options: Any = None
@@ -84,8 +84,9 @@ class _Allowance(TorchFunctionMode):
         return function(*arguments, **options)
 
     def _spend(self, values: float) -> None:
-        self.left -= max(_LEAST_VALUES, int(values))
-        if self.left < 0:
+        self.tensors -= 1
+        self.values -= int(values)
+        if min(self.tensors, self.values) < 0:
             raise RuntimeError("Its settings describe a far larger network than its weights fill.")
 
 
@@ -94,5 +95,5 @@ def allowance(state: Mapping[str, Any]) -> AbstractContextManager[Any]:
     finds out whether they fit. Meanwhile it may allocate only in proportion to those weights."""
     if not isinstance(weights := state.get("weights"), Mapping):
         return nullcontext()
-    values = sum(max(_LEAST_VALUES, tensor.numel()) for tensor in weights.values())
-    return _Allowance(_ALLOWED_VALUES + _SPARE * values)
+    values = sum(tensor.numel() for tensor in set(weights.values()))
+    return _Allowance(_ALLOWED_TENSORS + _SPARE * len(weights), _ALLOWED_VALUES + _SPARE * values)
