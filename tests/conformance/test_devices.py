@@ -8,6 +8,7 @@ import torch
 
 import dubito
 from dubito import methods
+from dubito.core.data import TensorData
 from tests.conformance import all_entries
 from tests.conformance.remote import REMOTE, remote_device
 from tests.zoo import ZOO, specimen
@@ -72,6 +73,20 @@ def test_no_step_waits_for_the_device(entry, name):
     waits = repeated_waits(ENTRIES[entry].quick, name)
     # Trajectories are looked at once in 32 leaps, and a head's basis is renewed once in 10 steps.
     assert not {line: count for line, count in waits.items() if count > 3}
+
+
+@pytest.mark.parametrize("curvature", ["diagonal", "kronecker", "low_rank", "full"])
+def test_no_batch_of_laplaces_pass_waits_for_the_device(curvature, monkeypatch):
+    case, batches, counts = specimen("cnn"), TensorData.batches, []
+    for size in (16, 8):
+        monkeypatch.setattr(
+            TensorData, "batches", lambda data, _, shuffle=None, n=size: batches(data, n, shuffle)
+        )
+        with remote_device() as waits:
+            fit(methods.Laplace(curvature), case)
+        counts.append(waits)
+    # Tuning the prior counts the targets in each block of its few trial rows.
+    assert not [line for line in counts[1] - counts[0] if "tuning" not in line]
 
 
 @pytest.mark.parametrize(

@@ -213,6 +213,13 @@ def test_copies_stand_alone():
     np.testing.assert_equal(model.value_and_grad(np.asfortranarray(theta, float)), before)
 
 
+def test_groups_in_long_runs_that_ignore_the_layers():
+    arguments, theta = problem(5, [70, 90, 2], ["relu", "identity"])
+    lengths = [5000, 3, 64, 700, theta.shape[1] - 5767]
+    arguments[2] = replace(arguments[2], groups=np.repeat([1, 0, -1, 1, 2], lengths))
+    assert_matches(arguments, theta)
+
+
 def test_no_rows_leaves_the_prior():
     assert_matches(*problem(7, [3, 4, 1], ["relu", "identity"]), rows=np.zeros(0, dtype=np.int64))
 

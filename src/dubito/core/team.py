@@ -99,7 +99,7 @@ class Team:
     def follow(self, tensors: Iterable[Tensor]) -> None:
         """Overwrite tensors with the first process's."""
         for tensor in tensors if self.size > 1 else ():
-            whole = tensor.contiguous()
+            whole = torch.empty_like(tensor, memory_format=torch.contiguous_format).copy_(tensor)
             distributed.broadcast(whole.view(-1).view(torch.uint8), 0)
             tensor.copy_(whole)
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dubito.fused.compiling import LANES, Floats, Integer, Integers, Real, Reals
 from dubito.fused.elementary import log
@@ -19,6 +20,8 @@ from dubito.fused.tracing import (
     join,
     loop,
 )
+
+_MOST_ROWS = 256  # to add up in single precision
 
 
 class PriorPlan(NamedTuple):
@@ -42,14 +45,11 @@ def plan_prior(prior: GroupedNormal, layers: Sequence[Layer]) -> PriorPlan:
             f"Expected a mean (chains, {size}), a precision ({size},) and groups from -1, got "
             f"{mean.shape}, {np.shape(prior.precision)} and groups from {slots.min() - 1}."
         )
-    # Summing by group is scalar work. Rows of weights mostly share their groups, so sum them first.
     matrices, covered = [], 0
-    for layer in sorted(layers, key=lambda layer: layer.weight):
-        stop = layer.weight + layer.outputs * layer.inputs
-        groups = slots[layer.weight : stop].reshape(layer.outputs, layer.inputs)
-        if layer.weight >= covered and (groups == groups[0]).all():
-            matrices += [(covered, 1, layer.weight - covered), (layer.weight, *groups.shape)]
-            covered = stop
+    for start, rows, columns in sorted(_matrices(slots, layers)):
+        if start >= covered:
+            matrices += [(covered, 1, start - covered), (start, rows, columns)]
+            covered = start + rows * columns
     matrices.append((covered, 1, size - covered))
     shapes = prior.shape + np.bincount(slots) / 2
     return PriorPlan(
@@ -63,6 +63,20 @@ def plan_prior(prior: GroupedNormal, layers: Sequence[Layer]) -> PriorPlan:
         np.array(matrices, dtype=np.int64),
         len(matrices),
     )
+
+
+def _matrices(slots: NDArray, layers: Sequence[Layer]) -> Iterator[tuple[int, int, int]]:
+    """Stretches whose rows share their groups, which may overlap. Summing by group is scalar work,
+    so the rows are summed first. Any long run of one group can be read as such rows."""
+    for layer in layers:
+        groups = slots[layer.weight :][: layer.outputs * layer.inputs].reshape(-1, layer.inputs)
+        if (groups == groups[0]).all():
+            yield layer.weight, layer.outputs, layer.inputs
+    edges = np.flatnonzero(np.diff(slots, prepend=-1, append=-1))
+    for run in np.flatnonzero(np.diff(edges) >= 4 * LANES):
+        stop = edges[run + 1]
+        for start in range(edges[run], stop - LANES, _MOST_ROWS * LANES):
+            yield start, min(_MOST_ROWS, (stop - start) // LANES), LANES
 
 
 def add_prior(

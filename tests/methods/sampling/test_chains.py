@@ -12,12 +12,13 @@ from torch import Tensor, nn
 
 from dubito import likelihoods
 from dubito.fitting import build_model
-from dubito.methods import SGHMC, Microcanonical
+from dubito.methods import NUTS, SGHMC, Microcanonical
 from dubito.methods.sampling import chains as chains_module
+from dubito.methods.sampling.calling import CallingChains
 from dubito.methods.sampling.chains import TorchChains, dot
 from dubito.methods.sampling.compiled import CompiledChains
 
-BACK_ENDS = pytest.mark.parametrize("back_end", [TorchChains, CompiledChains])
+BACK_ENDS = pytest.mark.parametrize("back_end", [TorchChains, CompiledChains, CallingChains])
 METHODS = [Microcanonical(steps=300, start=None), SGHMC(epochs=50, batch_size=16, start=None)]
 
 
@@ -64,10 +65,36 @@ def stale(target, state):
     state.other.copy_(doubled)
 
 
-def test_both_back_ends_compute_the_same():
-    runs = [prepared(back_end) for back_end in (TorchChains, CompiledChains)]
+@pytest.mark.parametrize("compiled", [CompiledChains, CallingChains])
+def test_all_back_ends_compute_the_same(compiled):
+    runs = [prepared(back_end) for back_end in (TorchChains, compiled)]
     draws = [chains.run(arithmetic, state, 20, 5) for chains, state in runs]
     torch.testing.assert_close(*draws, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", [ZeroDivisionError, KeyboardInterrupt])
+def test_an_error_in_the_network_comes_out_of_compiled_steps(kind, regression):
+    class Failing(nn.Linear):
+        def forward(self, x):
+            calls.append(torch.is_grad_enabled())
+            if sum(calls) == 20:
+                raise kind
+            return super().forward(x).clamp_max(1e9)
+
+    calls = []
+    with pytest.raises(kind):
+        regression(20, 3).fit(NUTS(start=None), network=Failing(3, 1))
+    assert sum(calls) == 20
+    assert torch.tensor(1e-39) * 2 > 0  # denormals are as they were
+
+
+@pytest.mark.parametrize(
+    "method", [NUTS(steps=400, start=None), SGHMC(epochs=400, batch_size=16, start=None)]
+)
+def test_compiled_steps_around_pytorch_recover_linear_regression(regression, method):
+    problem = regression(30, 2, correlation=0.5)
+    network = nn.Sequential(nn.Linear(2, 1, bias=False), nn.Hardtanh(-1e9, 1e9))
+    problem.check(problem.fit(method, network=network))
 
 
 def test_tracing_refuses_a_formula_that_pytorch_would_have_read_earlier():

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from dubito.core.model import Start
 from dubito.methods.sampling.adaptation import DualAveraging, Window
-from dubito.methods.sampling.chains import Chains, Step, Target, open_chains
+from dubito.methods.sampling.back_ends import open_chains
+from dubito.methods.sampling.chains import Chains, Step, Target
 from dubito.methods.sampling.isokinetic import Point
 from dubito.methods.sampling.posterior import ChainsPosterior, gather
 

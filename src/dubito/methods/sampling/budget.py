@@ -2,7 +2,7 @@
 multiplications in a gradient. No clock is read, so every machine takes the same steps."""
 
 from dubito.core.model import Model
-from dubito.methods.sampling.chains import runs_compiled
+from dubito.methods.sampling.back_ends import runs_compiled
 
 _WORK = 10**11  # for one chain
 _FEWEST = 50  # gradients of all the data: fewer cannot tune a step size

@@ -4,7 +4,8 @@ A step is a function `step(target, state)` that changes its state in place. The 
 named tuples of tensors: vectors (chains, size), and numbers (chains, 1) from `Chains.number`. It
 is ordinary PyTorch code that never branches on a value, so a GPU is never waited for. Where the
 model has a fused kernel, the same function is traced into machine code, one chain a thread,
-or on a GPU into one kernel with a block of threads for each chain.
+or on a GPU into one kernel with a block of threads for each chain. For other small networks that
+machine code calls PyTorch for the gradient alone.
 `dubito.fused.tensors` lists the tensor methods that it may use. Options that change the code are
 bound with `functools.partial`; numbers belong in the state, so they need no new compilation.
 
@@ -15,8 +16,8 @@ takes one off when a transition ends, and while none remain it must leave the ch
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -25,9 +26,7 @@ from torch import Tensor
 from dubito.core.checkpoints import Passes, Stage
 from dubito.core.data import Batch
 from dubito.core.model import Model, Start
-from dubito.core.progress import progress_bar
 from dubito.core.randomness import derive
-from dubito.methods.sampling.gpu import supports
 
 _CHUNK_SECONDS = 0.25  # between looks at the progress bar and at Ctrl-C
 _TRANSITIONS = 25  # in a chunk, where PyTorch's chains wait for each other
@@ -139,6 +138,31 @@ class Chains(ABC):
         return kept
 
 
+class EndlessBatches:
+    """Batches, each with its size against the mean size. Weighted by that, the noise of a pass
+    cancels even if its last batch is a single row. With no size, each is None: all the rows."""
+
+    def __init__(self, model: Model, size: int | None) -> None:
+        device = None if model.checkpoint is None else model.network.device
+        self._passes = Passes(model.data, size or 0, partial(derive, model.seed, "pass"), device)
+        self._mean_size = size and model.data.rows / model.data.count_batches(size)
+        self._rest = self._passes.rest()
+
+    def __next__(self) -> tuple[Batch | None, float]:
+        if not self._mean_size:
+            return None, 1.0
+        while (batch := next(self._rest, None)) is None:
+            self._rest = self._passes.rest()
+        return batch, batch.rows / self._mean_size
+
+    def get_state(self) -> Any:
+        return self._passes.get_state()
+
+    def set_state(self, state: Any) -> None:
+        self._passes.set_state(state)
+        self._rest = self._passes.rest()
+
+
 class TorchChains(Chains):
     """All chains at once, for any network and device. They share their batches."""
 
@@ -148,13 +172,7 @@ class TorchChains(Chains):
         super().__init__(start, batch_size, advance)
         device = start.theta.device
         self._generators = [torch.Generator(device).manual_seed(seed) for seed in self.seeds]
-        self._passes = Passes(
-            self.model.data,
-            batch_size or 0,
-            lambda epoch: derive(self.model.seed, "pass", epoch),
-            None if self.model.checkpoint is None else device,
-        )
-        self._batches, self._transitions = self._endless_batches(), 0
+        self._batches, self._transitions = EndlessBatches(self.model, batch_size), 0
 
     def number(self, value: float, precise: bool = False) -> Tensor:
         theta = self.start.theta
@@ -192,14 +210,13 @@ class TorchChains(Chains):
 
     def get_state(self) -> Any:
         streams = [generator.get_state() for generator in self._generators]
-        return streams, self._transitions, self._passes.get_state()
+        return streams, self._transitions, self._batches.get_state()
 
     def set_state(self, state: Any) -> None:
         streams, self._transitions, place = state
         for generator, stream in zip(self._generators, streams, strict=True):
             generator.set_state(stream)
-        self._passes.set_state(place)
-        self._batches = self._endless_batches()
+        self._batches.set_state(place)
 
     def differentiate(self, position: Tensor, gradient: Tensor) -> Tensor:
         batch, share = next(self._batches)
@@ -221,38 +238,3 @@ class TorchChains(Chains):
 
     def when(self, condition: Tensor) -> Iterable[None]:
         return () if condition.is_cpu and not condition.any() else (None,)
-
-    def _endless_batches(self) -> Iterator[tuple[Batch | None, float]]:
-        """Batches, each with its size against the mean size. Weighted by that, the noise of a
-        pass cancels even if its last batch is a single row."""
-        data = self.model.data
-        while True:
-            if self.batch_size is None:
-                yield None, 1.0
-                continue
-            mean_size = data.rows / data.count_batches(self.batch_size)
-            for batch in self._passes.rest():
-                yield batch, batch.rows / mean_size
-
-
-def runs_compiled(model: Model) -> bool:
-    """Whether steps on all of the data run in a kernel, at microseconds each."""
-    return model.fused is not None or supports(model)
-
-
-@contextmanager
-def open_chains(
-    label: str, start: Start, steps: int, batch_size: int | None = None
-) -> Iterator[Chains]:
-    """The fastest chains for a model, under a progress bar of `steps` in all."""
-    kind: type[Chains] = TorchChains
-    if start.model.fused is not None:
-        from dubito.methods.sampling.compiled import CompiledChains
-
-        kind = CompiledChains
-    elif batch_size is None and supports(start.model):
-        from dubito.methods.sampling.gpu.chains import KernelChains
-
-        kind = KernelChains
-    with progress_bar(label, steps, start.model.progress) as advance:
-        yield kind(start, batch_size, advance)

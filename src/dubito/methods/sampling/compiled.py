@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from dubito.core.model import Start
@@ -25,6 +26,7 @@ from dubito.fused.compiling import (
     read,
     words,
 )
+from dubito.fused.dense import DenseModel
 from dubito.fused.generator import normal_pair, seed_state, shuffle_part, uniform
 from dubito.fused.kernel import Plan, Request
 from dubito.fused.tensors import PADDING, WIDTH, Stored, Symbol
@@ -52,6 +54,7 @@ class Job(NamedTuple):
     """Some steps of one chain."""
 
     kernel: Integer
+    callback: Integer  # if not null, takes the kernel's request too, and adds to its results
     plan: Integers
     workspace: Floats
     chain: Integer
@@ -72,11 +75,16 @@ class CompiledChains(Chains):
     """A state's float32 tensors are its vectors, and its float64 tensors are its numbers."""
 
     def __init__(
-        self, start: Start, batch_size: int | None, advance: Callable[[int], None]
+        self,
+        start: Start,
+        batch_size: int | None,
+        advance: Callable[[int], None],
+        kernel: DenseModel | None = None,
     ) -> None:
         super().__init__(start, batch_size, advance)
-        assert self.model.fused is not None
-        self._dense, data = self.model.fused, self.model.data
+        kernel = kernel or self.model.fused
+        assert kernel is not None
+        self._dense, data = kernel, self.model.data
         self._dense.check(tuple(start.theta.shape))
         self._batches = 1 if batch_size is None else data.count_batches(batch_size)
         self._orders = [
@@ -107,9 +115,10 @@ class CompiledChains(Chains):
         places += [memory[:, end:].view(np.float64)[:, i : i + 1] for i in range(len(numbers))]
         draws = thinning.draws.numpy()
 
-        def advance(chain: int) -> None:
-            job = Job(
+        def job(chain: int) -> Job:
+            return Job(
                 kernel=self._dense.kernel,
+                callback=0,
                 plan=self._dense.plan,
                 workspace=self._dense.workspace(),
                 chain=chain,
@@ -125,13 +134,16 @@ class CompiledChains(Chains):
                 first_draw=thinning.first,
                 spacing=thinning.spacing,
             )
-            run((words(job),))
 
         for place, leaf in zip(places, vectors + numbers, strict=True):
             place[...] = leaf
-        share(advance, chains)
+        self.dispatch(run, job, memory, steps)
         for place, leaf in zip(places, vectors + numbers, strict=True):
             leaf[...] = place
+
+    def dispatch(self, run: Any, job: Callable[[int], Job], memory: NDArray, steps: range) -> None:
+        """Give each chain's job to the compiled step. A job belongs to the thread that made it."""
+        share(lambda chain: run((words(job(chain)),)), len(memory))
 
 
 class TracedTarget:
@@ -166,7 +178,10 @@ class TracedTarget:
         )
         gradient.version += 1
         self.precision.version += 1
-        return Symbol.number(call(job.kernel, request))
+        value = Variable(call(job.kernel, request), DOUBLE)
+        with when(job.callback != 0):
+            value.value += call(job.callback, request)
+        return Symbol.number(value.value)
 
     def prior_precision(self, position: Stored) -> Symbol:
         return self.precision

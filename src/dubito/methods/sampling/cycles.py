@@ -19,8 +19,9 @@ from dubito.core.errors import check_count, require_count
 from dubito.core.model import Start
 from dubito.core.training import default_batch_size
 from dubito.methods.sampling.adaptation import Guard, Metric
+from dubito.methods.sampling.back_ends import open_chains
 from dubito.methods.sampling.budget import affordable_steps
-from dubito.methods.sampling.chains import Chains, Target, dot, open_chains
+from dubito.methods.sampling.chains import Chains, Target, dot
 from dubito.methods.sampling.posterior import ChainsPosterior, gather
 from dubito.methods.sampling.sampler import Sampler
 

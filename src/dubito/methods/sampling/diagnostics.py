@@ -61,7 +61,8 @@ class Diagnostics:
             )
             return cls(False, verdict, math.nan, math.nan, math.nan, math.nan, count)
 
-        r_hat = float(_r_hat(varied).max())
+        r_hats = _r_hat(varied)
+        r_hat = float(r_hats.max())
         with np.errstate(all="ignore"):
             bulk = np.nan_to_num(_statistics().ess(varied))
             tail = np.nan_to_num(_statistics().ess(varied, method="tail", prob=(0.05, 0.95)))
@@ -77,7 +78,7 @@ class Diagnostics:
             sentences = [f"The {chains} chains agree on {where} ({figures})."]
         elif r_hat <= max(_MOST_R_HAT, 1 + 6 / draws):  # what few independent draws give by chance
             sentences = [f"The run is too short to judge ({figures}). Take more steps and `draws`."]
-        elif chains > 1 and _apart(varied):
+        elif chains > 1 and r_hat > 1.2 and _each_steady(varied[r_hats.argmax()]):
             sentences = [
                 f"The chains have not converged: each is steady, but they disagree on {where} "
                 f"({figures}), as chains in different modes do. Predictions weigh the chains "
@@ -134,8 +135,6 @@ def _r_hat(values: np.ndarray) -> np.ndarray:
         return np.nan_to_num(_statistics().rhat(values), nan=math.inf, posinf=math.inf)
 
 
-def _apart(values: np.ndarray) -> bool:
-    """Whether, where they agree least, chains differ far more from each other than in time."""
-    together = _r_hat(values)
-    alone = _r_hat(values[together.argmax()][:, None])
-    return bool(together.max() > 1.2 and alone.max() < 1.1)
+def _each_steady(values: np.ndarray) -> bool:
+    """Whether every one of (chains, draws) agrees with itself over time."""
+    return bool(_r_hat(values[:, None]).max() < 1.1)

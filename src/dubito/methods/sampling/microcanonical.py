@@ -11,8 +11,9 @@ from dubito.core.errors import check_choice, check_count, check_level, check_pos
 from dubito.core.model import Start
 from dubito.methods.sampling.adaptation import EnergyTuner, Guard, Metric, Secant
 from dubito.methods.sampling.adjusted import sample_adjusted
+from dubito.methods.sampling.back_ends import open_chains
 from dubito.methods.sampling.budget import affordable_gradients
-from dubito.methods.sampling.chains import Target, open_chains
+from dubito.methods.sampling.chains import Target
 from dubito.methods.sampling.hmc import Trajectory, leap
 from dubito.methods.sampling.isokinetic import INTEGRATORS, Point, Velocity, integrate
 from dubito.methods.sampling.posterior import ChainsPosterior, gather

@@ -15,8 +15,9 @@ from torch import Tensor
 from dubito.core.errors import check_count, check_level
 from dubito.core.model import Start
 from dubito.methods.sampling.adjusted import DIVERGENT, Walk, sample_adjusted
+from dubito.methods.sampling.back_ends import runs_compiled
 from dubito.methods.sampling.budget import affordable_gradients
-from dubito.methods.sampling.chains import Chains, Target, dot, runs_compiled
+from dubito.methods.sampling.chains import Chains, Target, dot
 from dubito.methods.sampling.hmc import leapfrog
 from dubito.methods.sampling.isokinetic import Point
 from dubito.methods.sampling.posterior import ChainsPosterior
