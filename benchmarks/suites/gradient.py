@@ -8,6 +8,8 @@ from benchmarks.harness import case, isolated, side_by_side
 from dubito import likelihoods, priors
 from dubito.fitting import build_model
 from dubito.methods import SGHMC, Microcanonical
+from dubito.methods.sampling.compiled import CompiledChains
+from dubito.methods.sampling.isokinetic import Point
 
 # Rows, inputs and units. Concrete has 927 training rows and 8 columns, or 72 features with ramps.
 SHAPES = [(927, 8, 16), (927, 8, 50), (927, 72, 16), (1000, 600, 64)]
@@ -63,20 +65,33 @@ def jax_gradient(model, activation, features_first, calls):
     }
 
 
-def against_jax(shape, activation, calls=100):
+def climb(target, point):
+    """What JAX's loop does, as a sampler's step."""
+    point.differentiate(target)
+    point.position.add_(1e-9 * point.gradient)
+
+
+def against_jax(shape, activation):
     model = problem(*shape, activation)
+    calls = max(30, int(6e8 / shape[0] / model.size))
+    chains = CompiledChains(model.start(1), None, lambda steps: None)
+    point = Point.at_start(chains)
     theta, fused = model.network.weights[None].numpy(), model.fused
-    contenders = {"dubito": lambda: [fused.value_and_grad(theta)[0] for _ in range(calls)]}
+    contenders = {
+        "called": lambda: [fused.value_and_grad(theta)[0] for _ in range(calls)],
+        "looped": lambda: chains.run(climb, point, calls),
+    }
     for features_first in (False, True):
         gradient, ways = jax_gradient(model, activation, features_first, calls)
         ours = fused.value_and_grad(theta)[1][0]
         np.testing.assert_allclose(ours, gradient, rtol=1e-3, atol=1e-2)
         contenders |= {(way, features_first): function for way, function in ways.items()}
     seconds = side_by_side(contenders, repeats=9)
-    row = {"network": f"{describe(*shape)} {activation}", "dubito": 1e6 * seconds["dubito"] / calls}
+    row = {"network": f"{describe(*shape)} {activation}"}
     for way in ways:
         best = min(seconds[way, False], seconds[way, True])
-        row |= {f"JAX, {way}": 1e6 * best / calls, f"ratio, {way}": best / seconds["dubito"]}
+        row |= {f"dubito, {way}": 1e6 * seconds[way] / calls, f"JAX, {way}": 1e6 * best / calls}
+        row |= {f"ratio, {way}": best / seconds[way]}
     return row
 
 

@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from torch import nn
 import dubito
 from benchmarks import data
 from benchmarks.harness import case, side_by_side
-from dubito import likelihoods, methods, priors
+from dubito import likelihoods, methods, metrics, priors
 from dubito.fitting import build_model
 
 UNITS = 16
@@ -311,9 +312,30 @@ def convolutional():
                 optimizer.step()
 
     sampler = methods.SGHMC(epochs=2, batch_size=128)
-    seconds = side_by_side({"SGHMC": lambda: sampler.sample(start), "SGD": descend})
+    seconds = side_by_side({"SGHMC": lambda: sampler.sample(start), "SGD": descend}, repeats=7)
     times = {name: 1e3 * total / 100 for name, total in seconds.items()}
     yield {**times, "ratio": times["SGHMC"] / times["SGD"]}
+
+
+@case
+def temperature():
+    """SGHMC on an MLP 784-128-10: accuracy %, NLL and ECE % on the last 10,000 training images."""
+    for name, rows in (("mnist", 2_000), ("fashion_mnist", 2_000), ("fashion_mnist", 50_000)):
+        x, y, _, _ = map(torch.from_numpy, getattr(data, name)())
+        x, row = x.flatten(1), {"data": f"{name}, {rows:,}"}
+        for label, method in {
+            "starts": methods.Ensemble(members=4),
+            "temperature 1": methods.SGHMC(draws=5, temperature=1),
+            "default": methods.SGHMC(draws=5),
+        }.items():
+            torch.manual_seed(0)
+            network, train = dubito.nn.MLP([784, 128, 10]), (x[:rows], y[:rows])
+            p = dubito.fit(network, train, likelihoods.Categorical(), method).predict(x[50_000:])
+            scores = [
+                score(p, y[50_000:]) for score in (metrics.accuracy, metrics.nll, metrics.ece)
+            ]
+            row[label] = f"{100 * scores[0]:.1f}, {scores[1]:.3f}, {100 * scores[2]:.1f}"
+        yield row
 
 
 def time_members():
@@ -323,15 +345,15 @@ def time_members():
         nn.Linear(8, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 1)
     )
     problems = {
-        "LeNet": (convolutional, tuple(images), likelihoods.Categorical(), 3),
+        "LeNet": (convolutional, tuple(images), likelihoods.Categorical(), 2),
         "2 x 128 on concrete": (dense, concrete()[:2], likelihoods.Gaussian(), 200),
     }
     seconds = {}
     for name, (network, rows, likelihood, epochs) in problems.items():
         for count, part in ((2, 256), (epochs, None)):
-            method, began = methods.Ensemble(members=8, epochs=count), time.perf_counter()
-            dubito.fit(network, tuple(v[:part] for v in rows), likelihood, method, progress=False)
-            seconds[name] = time.perf_counter() - began
+            method, own = methods.Ensemble(members=8, epochs=count), tuple(v[:part] for v in rows)
+            fit = partial(dubito.fit, network, own, likelihood, method, progress=False)
+            seconds |= side_by_side({name: fit}, repeats=3, warm_up=0)
     if os.environ.get("RANK", "0") == "0":
         print(json.dumps(seconds))
 
