@@ -147,6 +147,29 @@ def test_a_calibrated_and_loaded_classifier(form, tmp_path):
         assert b"site-packages" not in (tmp_path / "model.onnx").read_bytes()
 
 
+@pytest.mark.parametrize("form", ["module", pytest.param("onnx", marks=slow)])
+def test_a_gaussian_process(form, tmp_path):
+    case = specimen("mlp")
+    posterior = dubito.gp.fit(*case.train)
+    assert_predicts(exported(form, posterior, case.train[0], tmp_path), posterior, case.test[0])
+
+
+@pytest.mark.parametrize("form", ["module", pytest.param("onnx", marks=slow)])
+def test_unfamiliar_images_that_are_averaged_down(form, tmp_path):
+    x = torch.randn(120, 3, 15, 13, generator=torch.Generator().manual_seed(0))
+    network = nn.Sequential(
+        nn.Conv2d(3, 4, 3), nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(16, 1)
+    )
+    data = x, x.mean((1, 2, 3))
+    posterior = dubito.fit(network, data, likelihoods.Gaussian(), methods.MAP(epochs=1))
+    posterior = dubito.calibrate(posterior, data)
+    assert_predicts(
+        exported(form, posterior, x, tmp_path),
+        posterior,
+        x * torch.rand(120, 1, 1, 1, generator=torch.Generator().manual_seed(1)) * 3,
+    )
+
+
 def test_outputs_and_draws_are_chosen():
     posterior, x = fitted("MeanField", "one_logit"), specimen("one_logit").test[0]
     outputs = ["mean", "std", "log_probs", "prediction_set"]
@@ -155,7 +178,7 @@ def test_outputs_and_draws_are_chosen():
     assert_predicts(module, posterior, x, level=0.7, draws=3)
 
 
-def test_a_program_runs_without_dubito_and_holds_no_example(tmp_path):
+def test_a_program_is_of_plain_operations_and_holds_no_example(tmp_path):
     posterior, x = fitted("Ensemble", "mlp"), specimen("mlp").test[0]
     with torch.inference_mode():
         program = export.to_program(posterior, x[:4])

@@ -26,6 +26,9 @@ def normal(*shape):
         (nn.Conv2d(2, 4, (3, 2), stride=(3, 2), groups=2), (8, 7)),
         (nn.ConvTranspose2d(2, 3, 3, stride=2, padding=1, output_padding=1), (3, 4)),
         (nn.ConvTranspose1d(2, 3, 2, dilation=3, output_padding=2), (4,)),
+        (nn.utils.parametrizations.weight_norm(nn.Conv1d(2, 3, 2)), (5,)),
+        (nn.BatchNorm2d(2).eval(), (3, 2)),
+        (nn.InstanceNorm1d(2, affine=True), (5,)),
         (nn.MaxPool2d(3, stride=2, padding=1), (7, 6)),
         (nn.MaxPool3d(2), (4, 5, 2)),
         (nn.AdaptiveMaxPool2d((2, 3)), (5, 7)),
@@ -42,16 +45,16 @@ def normal(*shape):
     ids=lambda value: type(value).__name__,
 )
 def test_gradients_of_layers(layer, shape):
-    layer = layer.double().requires_grad_(False)
+    layer = layer.double()
 
     def gradient(x):
         leaf = x.clone().requires_grad_()
-        return torch.autograd.grad(layer(leaf).sin().sum(), leaf)[0]
+        return torch.autograd.grad(layer(leaf).sin().sum(), [leaf, *layer.parameters()])
 
     x = normal(2, 2, *shape)
     result, operations = rewritten(gradient, x)
     torch.testing.assert_close(result, gradient(x))
-    assert not [name for name in operations if "backward" in name]
+    assert not [name for name in operations if "backward" in name or "adaptive_avg" in name]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

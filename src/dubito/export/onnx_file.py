@@ -47,9 +47,9 @@ def write(program: torch.export.ExportedProgram, prediction: Prediction, path: P
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
-        reason = str(_first_cause(error)).partition("\n")[0]
+        reason = str(_first_cause(error)).partition(". ")[0]
         raise UnavailableError(
-            f"ONNX cannot express the prediction: {reason} {_INSTEAD}"
+            f"ONNX cannot express the prediction: {reason}. {_INSTEAD}"
         ) from error
     assert converted is not None
     graph = converted.model.graph

@@ -180,5 +180,5 @@ def _refuse_branch() -> NoReturn:
     raise UnavailableError(
         f"What runs depends on the values of the inputs at {frame.filename}:{frame.lineno} "
         f"(`{frame.line}`), and a graph would keep only the example's branch. Write that step "
-        "with torch.where or clamp."
+        "with torch.where, clamp or a mask."
     )

@@ -1,42 +1,25 @@
 """ATen operations in terms of those that `vmap` and ONNX Runtime both have, and have accurately."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._decomp.decompositions import native_batch_norm
 
+from dubito.export.gradients import layer_gradients
 from dubito.export.recording import Rewrites
 
 aten = torch.ops.aten
-
-# The gradients of linear maps that treat each channel alike, and each axis of an image apart.
-_RESAMPLINGS = {
-    aten.avg_pool2d_backward: 2,
-    aten.avg_pool3d_backward: 3,
-    aten._adaptive_avg_pool2d_backward: 2,
-    aten._adaptive_avg_pool3d_backward: 3,
-    aten.upsample_linear1d_backward: 1,
-    aten.upsample_bilinear2d_backward: 2,
-    aten.upsample_bicubic2d_backward: 2,
-    aten.upsample_trilinear3d_backward: 3,
-    **{
-        getattr(aten, f"{name}{axes}d_backward"): axes
-        for name in ("upsample_nearest", "reflection_pad", "replication_pad")
-        for axes in (1, 2, 3)
-    },
-}
 
 
 @cache
 def rewrites() -> Rewrites:
     more = (
-        aten.native_batch_norm,
         aten._native_batch_norm_legit,
-        aten._native_batch_norm_legit_no_training,
         aten.native_batch_norm_backward,
         aten.native_layer_norm,
         aten.native_group_norm,
@@ -48,23 +31,22 @@ def rewrites() -> Rewrites:
     }
     own: dict[Any, Callable[..., Any]] = {
         aten.addmm: _addmm,
+        aten.native_batch_norm: _batch_norm,
+        aten.linalg_solve_triangular: _solve_triangular,
         aten.logaddexp: lambda *pair: torch.stack(torch.broadcast_tensors(*pair)).logsumexp(0),
         aten.view: _reshaped,
         aten._unsafe_view: _reshaped,
         aten.copy: lambda target, source, *_: source.to(target).expand_as(target),
         aten.slice_scatter: _slice_scatter,
         aten.select_scatter: _select_scatter,
-        aten.convolution_backward: _convolution_backward,
-        aten.max_pool2d_with_indices_backward: partial(_max_pool_backward, 2),
-        aten.max_pool3d_with_indices_backward: partial(_max_pool_backward, 3),
-        aten.adaptive_max_pool2d_backward: partial(_max_pool_backward, 2),
-        aten._weight_norm_interface_backward: _weight_norm_backward,
         aten.linalg_cholesky_ex: _cholesky,
         aten.erfc: _erfc,
         aten.log1p: _log1p,
         aten.digamma: _digamma,
         aten.nextafter: _nextafter,
-        **{op: partial(_resampling_backward, op, axes) for op, axes in _RESAMPLINGS.items()},
+        aten._adaptive_avg_pool2d: _adaptive_pool,
+        aten._adaptive_avg_pool3d: _adaptive_pool,
+        **layer_gradients(),
     }
     kept = (aten.unfold, aten.logsumexp)
     return {op: f for op, f in table.items() if op.overloadpacket not in (*own, *kept)} | own
@@ -72,6 +54,27 @@ def rewrites() -> Rewrites:
 
 def _addmm(bias: Tensor, left: Tensor, right: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
     return (left @ (right if alpha == 1 else alpha * right)) + (bias if beta == 1 else beta * bias)
+
+
+def _batch_norm(values: Tensor, gain: Any, bias: Any, mean: Any, variance: Any, *mode: Any) -> Any:
+    """As one product and one sum, which a runtime folds into the layer before."""
+    training, _, epsilon = mode
+    if training:  # as instance normalisation is
+        return native_batch_norm(values, gain, bias, mean, variance, *mode)
+    scale = (variance + epsilon).rsqrt() * (1 if gain is None else gain)
+    shift = (0 if bias is None else bias) - mean * scale
+    shape = (-1, *[1] * (values.ndim - 2))
+    return (values * scale.view(shape) + shift.view(shape)).to(values), mean[:0], mean[:0]
+
+
+def _solve_triangular(
+    matrix: Tensor, values: Tensor, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Any:
+    """A Gaussian process's factor is fixed, so its inverse is taken once."""
+    if unitriangular:
+        return NotImplemented
+    inverse = (matrix.triu() if upper else matrix.tril()).double().inverse().to(values)
+    return inverse @ values if left else values @ inverse
 
 
 def _reshaped(values: Tensor, shape: Sequence[int] | torch.dtype) -> Any:
@@ -102,66 +105,12 @@ def _select_scatter(values: Tensor, part: Tensor, axis: int, index: int) -> Tens
     return _slice_scatter(values, part.unsqueeze(axis), axis, index, index + 1)
 
 
-def _convolution_backward(
-    gradient: Tensor,
-    inputs: Tensor,
-    weight: Tensor,
-    bias_shape: Any,
-    stride: list[int],
-    padding: list[int],
-    dilation: list[int],
-    transposed: bool,
-    output_padding: list[int],
-    groups: int,
-    wanted: list[bool],
-) -> Any:
-    """With respect to the inputs, it is the convolution with its two ends exchanged."""
-    if wanted[1] or wanted[2]:
-        return NotImplemented
-    sizes, axes = inputs.shape[2:], inputs.ndim - 2
-    reach = (np.array(gradient.shape[2:]) - 1) * stride - 2 * np.array(padding)
-    reach += (np.array(weight.shape[2:]) - 1) * dilation + 1
-    missing = [0] * axes if transposed else (np.array(sizes) - reach).tolist()
-    result = torch.convolution(
-        gradient, weight, None, stride, padding, dilation, not transposed, missing, groups
-    )
-    for axis, size in enumerate(sizes, 2):  # an output's padding may reach past the inputs
-        result = result.narrow(axis, 0, size)
-    return result, None, None
-
-
-def _weight_norm_backward(
-    gradient: Tensor, direction: Tensor, gain: Tensor, norms: Tensor, axis: int
-) -> tuple[Tensor, Tensor]:
-    """Of gain * direction / norms."""
-    along = (gradient * direction).sum_to_size(gain.shape) / norms
-    return gain / norms * (gradient - direction * along / norms), along
-
-
-def _max_pool_backward(axes: int, gradient: Tensor, inputs: Tensor, *settings: Any) -> Tensor:
-    places, zeros = settings[-1].flatten(-axes), torch.zeros_like(inputs).flatten(-axes)
-    return zeros.scatter_add(-1, places, gradient.flatten(-axes)).reshape(inputs.shape)
-
-
-def _resampling_backward(operation: Any, axes: int, gradient: Tensor, *settings: Any) -> Tensor:
-    """One small matrix for each axis, read off the operation's response to a slice of ones."""
-    sizes = gradient.shape[-axes:]
-    # Either the forward pass's input comes next, or its output's size and then its input's.
-    by_size = not isinstance(settings[0], Tensor)
-    shape = (settings[1] if by_size else settings[0].shape)[-axes:]
-
-    def response(probe: Tensor) -> Tensor:
-        like = probe.new_zeros(len(probe), 1, *shape)
-        given = (settings[0], like.shape, *settings[2:]) if by_size else (like, *settings[1:])
-        return operation(probe[:, None].contiguous(), *given)[:, 0]
-
-    total = response(gradient.new_ones(1, *sizes)).sum()
-    for axis, size in enumerate(sizes):
-        units = torch.eye(size).to(total).view(size, *[1] * axis, size, *[1] * (axes - axis - 1))
-        spread = response(units.expand(size, *sizes)).movedim(1 + axis, 1)
-        matrix = spread.reshape(size, shape[axis], -1).sum(2) / (total if axis else 1)
-        gradient = (gradient.movedim(axis - axes, -1) @ matrix).movedim(-1, axis - axes)
-    return gradient
+def _adaptive_pool(values: Tensor, sizes: Sequence[int]) -> Tensor:
+    """One small matrix for each axis."""
+    for axis, size in enumerate(sizes, -len(sizes)):
+        matrix = torch.adaptive_avg_pool1d(torch.eye(values.shape[axis]).to(values), size)
+        values = (values.movedim(axis, -1) @ matrix).movedim(-1, axis)
+    return values
 
 
 def _cholesky(matrices: Tensor, upper: bool = False, check_errors: bool = False) -> Any:
