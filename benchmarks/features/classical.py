@@ -92,6 +92,11 @@ def structural_fit(name, season):
 FITS = [structural_fit("level", False), structural_fit("trend and season", True)]
 
 
+def quietly(function, **options):
+    with warnings.catch_warnings(action="ignore"):
+        return function(**options)
+
+
 @feature("StateSpaceModel.fit, 10 steps of EM", (60, 500, 5000), "steps", peer="statsmodels")
 def by_em(steps):
     from statsmodels.tsa.statespace.dynamic_factor_mq import DynamicFactorMQ
@@ -102,7 +107,7 @@ def by_em(steps):
     theirs = DynamicFactorMQ(y, factors=1, factor_multiplicities=3, idiosyncratic_ar1=False)
     return (
         lambda: classical.StateSpaceModel(n_states=3, **settings).fit(y),
-        lambda: theirs.fit(maxiter=10, tolerance=0, disp=False, return_params=True),
+        lambda: quietly(theirs.fit, maxiter=10, tolerance=0, disp=False, return_params=True),
     )
 
 

@@ -105,7 +105,7 @@ def digits():
 
 @case
 def active_learning(seeds=4):
-    """Accuracy on 600 held-out 8 x 8 digits: BALD in batches of 20, against random labels."""
+    """Accuracy on 600 held-out 8 x 8 digits: batches of 20, against random labels."""
     x, y = digits()
     method = methods.Laplace("kronecker", start=methods.MAP(epochs=200))
     prior, scores = priors.Normal(1.0), {}
@@ -122,11 +122,13 @@ def active_learning(seeds=4):
             scores.setdefault((name, len(rows)), []).append(100 * accuracy)
             return posterior
 
-        done = pool[:20]
-        while len(done) < 180:
-            rest = np.setdiff1d(pool, done)
-            done = np.r_[done, rest[decisions.suggest(fitted("BALD", done), x[rest], 20, "learn")]]
-        fitted("BALD", done)
+        for rule in ("margin", "bald"):
+            done = pool[:20]
+            while len(done) < 180:
+                rest, posterior = np.setdiff1d(pool, done), fitted(rule, done)
+                rows = decisions.suggest(posterior, x[rest], 20, "learn", acquisition=rule)
+                done = np.r_[done, rest[rows]]
+            fitted(rule, done)
         for count in (200, 300):
             fitted("random", pool[:count])
     for (name, labels), values in scores.items():
@@ -176,13 +178,14 @@ def permuted_mnist(seeds=2):
 def bandit(seeds=5, steps=600):
     """Wrong answers in 600 rounds of naming an 8 x 8 digit. All agents have the same model."""
     environment = decisions.TableBandit(*digits())
-    agents = [("greedy", epsilon) for epsilon in (0.0, 0.03, 0.1, 0.2)]
-    for strategy, epsilon in [*agents, ("thompson", 0.0), ("information_directed", 0.0)]:
+    agents = [("greedy", {"epsilon": epsilon}) for epsilon in (0.0, 0.03, 0.1, 0.2)]
+    agents += [("thompson", {}), ("thompson", {"exploration": 1}), ("information_directed", {})]
+    for strategy, settings in agents:
         regrets = []
         for seed in range(seeds):
-            agent = decisions.BanditAgent(environment, strategy, epsilon=epsilon, seed=seed)
+            agent = decisions.BanditAgent(environment, strategy, seed=seed, **settings)
             regrets.append(steps - decisions.play(environment, agent, steps, seed).sum())
-        yield {"strategy": strategy, "epsilon": epsilon, "regret": spread(regrets)}
+        yield {"strategy": strategy, "settings": settings, "regret": spread(regrets)}
 
 
 @case

@@ -17,8 +17,9 @@ from dubito.gp.solvers.evidence import log_evidence
 
 
 def timed(function, *arguments, **options):
-    start = time.perf_counter()
-    return function(*arguments, **options), time.perf_counter() - start
+    """With the seconds of the processor, which on one thread are those of an idle machine."""
+    start = time.process_time()
+    return function(*arguments, **options), time.process_time() - start
 
 
 def standardized(split):
@@ -211,6 +212,7 @@ def default_against_exact():
 
         yield {
             "21,000 rows of": name,
+            "neighbours": posterior.latent.neighbors,
             "fit, s": seconds,
             "predict, s": predicting,
             "std": spread(ours.std / reference.std),

@@ -99,3 +99,21 @@ def test_impossible_evidence_and_bad_input():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_one_update_carries_each_change_to_the_next_factor():
+    x = graph_of(LOOPS, zeros=0).sample(400, random_state=0)
+    start = graph_of(LOOPS, seed=1, zeros=0)
+    columns = list(start.variables)
+    targets = [np.zeros(np.shape(table)) for _, table in start.factors]
+    for scope, target in zip(LOOPS, targets, strict=True):
+        np.add.at(target, tuple(x[:, columns.index(name)] for name in scope), 1 / 400)
+    with pytest.warns(ConvergenceWarning):
+        fitted = graph_of(LOOPS, seed=1, zeros=0, max_iter=1).fit(x)
+    # The last factor of each connected part to be fitted has its target exactly.
+    matched = [
+        np.allclose(fitted.marginal(list(s)), t) for s, t in zip(LOOPS, targets, strict=True)
+    ]
+    assert matched[-1]
+    assert any(matched[:-1])
+    assert fitted.log_likelihood(x) > start.log_likelihood(x)

@@ -1,6 +1,7 @@
 import itertools
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse, special
@@ -94,3 +95,11 @@ def test_bad_input(x, message):
 def test_another_vocabulary_is_refused():
     with pytest.raises(ValueError, match="3 words, but the model has 24"):
         TopicModel(2).fit(corpus(5)).transform([[1, 2, 3]])
+
+
+def test_a_frame_with_its_words_in_another_order_is_refused():
+    frame = pd.DataFrame([[3, 0, 1], [0, 2, 5]], columns=["a", "b", "c"])
+    model = TopicModel(2).fit(frame)
+    for use in (model.transform, model.partial_fit):
+        with pytest.raises(ValueError, match="has the columns"):
+            use(frame[["c", "b", "a"]])

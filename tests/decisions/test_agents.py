@@ -3,6 +3,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from scipy import stats
 
 import dubito
 from dubito import likelihoods, methods
@@ -93,3 +94,23 @@ def test_agents_read_numbered_spaces_and_refuse_others():
         BanditAgent(object())
     with pytest.raises(ValueError, match="finite"):
         BanditAgent(Corridor()).observe(10, 0, float("nan"))
+
+
+@pytest.mark.parametrize("exploration", [1.0, 1 / 3])
+def test_thompson_sampling_takes_an_action_as_often_as_its_narrowed_draw_wins(exploration):
+    def known(x, y):
+        given = {
+            "kernel": dubito.gp.kernels.Matern(0.1, 1.0),
+            "likelihood": likelihoods.Gaussian(1.0),
+        }
+        return dubito.gp.fit(x, y, method=dubito.gp.Exact(optimize=False), mean=0.0, **given)
+
+    bandit, choices = TableBandit(np.zeros((1, 1)), np.zeros((1, 2))), []
+    for seed in range(6):
+        agent = BanditAgent(bandit, "thompson", fit=known, exploration=exploration, seed=seed)
+        for action in [0, 1] * 3:
+            agent.observe([0.0], action, 0.4 * action)
+        choices += [agent.act([0.0]) for _ in range(128)]
+    # After three pulls each, the means are 0 and 0.3, and each variance is 1/4.
+    expected = stats.norm.cdf(0.3 / exploration / 0.5**0.5)
+    assert np.mean(choices) == pytest.approx(expected, abs=4 * 0.5 / 768**0.5)

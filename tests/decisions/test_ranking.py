@@ -131,7 +131,9 @@ def classifier():
 def test_labels_from_tensors_loaders_and_a_calibrated_posterior(classifier):
     fitted, x, y = classifier
     rows = suggest(fitted, x, 6, "learn")
-    assert rows[0] == fitted.predict(x).epistemic.argmax()
+    p = fitted.predict(x)
+    *_, second, first = p.probs.sort().values.T
+    assert rows[0] == (p.epistemic / (first - second + 0.02) ** 2).argmax()
     assert suggest(fitted, DataLoader(list(x), 64), 6, "learn").tolist() == rows.tolist()
     assert (y[suggest(dubito.calibrate(fitted, (x, y)), x, 5, target=2, exploration=0)] == 2).all()
     with pytest.raises(ValueError, match="3 classes"):
@@ -192,3 +194,19 @@ def test_a_frame_of_candidates_must_have_the_fitted_columns_in_order(calibrated)
     assert suggest(posterior, frame, 3).tolist() == suggest(posterior, frame.values, 3).tolist()
     with pytest.raises(ValueError, match="in that order"):
         rank(posterior, frame[["time", "heat"]], 3)
+
+
+def test_classes_are_learned_where_doubt_could_change_the_answer(posterior):
+    x = torch.linspace(-3, 3, 24)
+    labels = gp.fit(x, x > 0.4)
+    candidates = torch.linspace(-3, 3, 61)
+    p, ranking = labels.predict(candidates), rank(labels, candidates, goal="learn")
+    assert ranking.acquisition == "margin"
+    assert ranking.rows == [int((p.probs[:, 1] - 0.5).abs().argmin())]
+    assert suggest(labels, candidates, 1, "learn", acquisition="bald") == [
+        int(p.epistemic.argmax())
+    ]
+    with pytest.raises(ValueError, match="is for classes"):
+        suggest(posterior, GRID, 1, "learn", acquisition="margin")
+    with pytest.raises(ValueError, match="count must be a whole number of at least 1, got None"):
+        suggest(posterior, GRID, None)

@@ -128,3 +128,11 @@ def test_a_profile_of_finite_range_has_no_random_features_but_still_has_draws():
     assert gp.fit(x, y, kernel=Wendland()).functions(2)(x + 0.1).isfinite().all()
     with pytest.raises(ValueError, match="Wendland has no random features"):
         gp.fit(x, y, kernel=Wendland(), method=gp.RandomFeatures())
+
+
+@pytest.mark.parametrize("power", [0.01, 0.13, 1.0, 50.0])
+def test_any_tail_has_random_features(power):
+    x = torch.tensor(waves(6)[0])
+    kernel = Cauchy(1.0, 1.0, power).started(kernels.Sample(x))
+    features = kernel.features(x, kernel.spectrum(x, 40_000, torch.Generator().manual_seed(0)))
+    assert (features @ features.T - kernel(x)).abs().max() < 0.04

@@ -13,9 +13,10 @@ from dubito.core.predictive import Predictive
 
 Goal = Literal["max", "min", "learn"]
 Seeking = Literal["confidence_bound", "expected_improvement", "thompson"]
-Learning = Literal["bald", "variance"]
+Learning = Literal["bald", "variance", "margin"]
 
 _PROBABILITY_DRAWS = 32
+_LEAST_MARGIN = 0.02  # smaller gaps between two probabilities count as ties
 
 
 def log_expected_improvement(gap: Tensor, std: Tensor) -> Tensor:
@@ -127,9 +128,15 @@ class Acquisition:
     def information(self, predictive: Predictive) -> Tensor:
         """What a row's targets would teach, summed over them: (rows,). For numbers, the mutual
         information is that of normal noise, log(1 + epistemic / aleatoric) / 2."""
-        if predictive.classes and self.rule == "bald":
+        if predictive.classes and self.rule != "variance":
             self.column(predictive)
-            return predictive.epistemic.reshape(len(predictive), -1).sum(1)
+            worth = predictive.epistemic
+            if self.rule == "margin":  # doubt matters where it could change the best class
+                first, second = predictive.probs.topk(2).values.unbind(-1)
+                worth = worth / (first - second + _LEAST_MARGIN).square()
+            return worth.reshape(len(predictive), -1).sum(1)
+        if self.rule == "margin":
+            raise ValueError('acquisition="margin" is for classes. For numbers, use "bald".')
         if predictive.classes:
             return self.functions(predictive, _PROBABILITY_DRAWS).var(0, correction=0).sum(1)
         parts = predictive.epistemic, predictive.aleatoric

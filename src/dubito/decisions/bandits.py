@@ -6,7 +6,7 @@ from typing import Any, Literal, final, get_args
 import torch
 from torch import Tensor
 
-from dubito.core.errors import check_choice, check_share
+from dubito.core.errors import check_choice, check_nonnegative, check_share
 from dubito.core.posterior import Posterior
 from dubito.core.randomness import derive, stream
 from dubito.decisions.environments import Spaces, checked_reward
@@ -55,6 +55,9 @@ class BanditAgent:
         fit: From inputs (the standardised observation, then the action one-hot) and rewards, to
             any `Posterior`. By default a Gaussian process.
         update_every: So many rewards are taken in at a time.
+        exploration: For Thompson sampling, a factor for each draw's distance from the mean. One is
+            the exact rule, and the default for your own `fit`. The default model gets a third,
+            since with exact draws it explores too much (Chapelle and Li 2011).
         epsilon: The share of actions that are random, whatever the strategy.
         seed: For the agent's own draws.
     """
@@ -66,13 +69,18 @@ class BanditAgent:
         *,
         fit: Fit | None = None,
         update_every: int = 10,
+        exploration: float | None = None,
         epsilon: float = 0.0,
         seed: int = 0,
     ) -> None:
         check_choice("strategy", strategy, get_args(Strategy))
+        if exploration is None:
+            exploration = 1 / 3 if fit is None else 1.0
+        check_nonnegative("exploration", exploration)
         check_share("epsilon", epsilon)
         self._spaces = spaces = Spaces(environment)
         self._strategy, self._epsilon, self._seed = strategy, epsilon, seed
+        self._exploration = exploration
         self._experience = Experience(
             spaces, fit, update_every, _FIRST_PULLS * spaces.actions, seed
         )
@@ -94,7 +102,10 @@ class BanditAgent:
         elif self._strategy == "greedy":
             choice = int(posterior.predict(x).mean.argmax())
         elif self._strategy == "thompson":
-            choice = int(self._draws(posterior, x)[self._turns % _DRAWS].argmax())
+            draws = self._draws(posterior, x)
+            choice = int(
+                draws.mean(0).lerp(draws[self._turns % _DRAWS], self._exploration).argmax()
+            )
         else:
             probabilities = information_directed(self._draws(posterior, x))
             choice = int(probabilities.multinomial(1, generator=self._generator))

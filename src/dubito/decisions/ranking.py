@@ -1,7 +1,8 @@
 """The next experiments, from a pool of candidates."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, final
 
 import numpy as np
@@ -12,7 +13,7 @@ from dubito.core.errors import check_count, require_count
 from dubito.core.predictive import Predictive
 from dubito.decisions.acquisition import Acquisition, Goal, Learning, Seeking, row_width
 from dubito.decisions.batches import Shortlist
-from dubito.decisions.pools import Pool, as_pool
+from dubito.decisions.pools import as_pool
 
 JOINT = 256  # the most that are chosen jointly; any more follow by their own scores
 _SHORTLIST = 1024
@@ -65,7 +66,8 @@ def rank(
         count: How many to choose.
         goal: To find the highest ("max") or lowest ("min") values, or to "learn" the most.
         acquisition: To find values: "confidence_bound" (the default), "expected_improvement" (the
-            default if `best` is given) or "thompson". To learn: "bald" (the default) or "variance".
+            default if `best` is given) or "thompson". To learn: "bald" (the default for
+            numbers), "margin" (the default for classes) or "variance".
         best: The value to improve on; by default the best prediction in the pool.
         exploration: How many epistemic standard deviations the confidence bound adds.
         target: The output, or the class whose probability, is sought: by number, or for an
@@ -78,7 +80,12 @@ def rank(
     check_count("draws", draws)
     search = Acquisition.of(goal, acquisition, best, exploration, _number(posterior, target), seed)
     pool = as_pool(posterior, candidates, draws)
-    means, scores, threshold, width = _survey(pool, search)
+    parts = pool.parts()
+    if (part := next(parts, None)) is None:
+        raise ValueError("There are no candidates. Give at least one row.")
+    if goal == "learn" and acquisition is None and part.classes:
+        search = replace(search, rule="margin")
+    means, scores, threshold, width = _survey(itertools.chain([part], parts), search)
     busy = _checked_pending(pending, len(scores))
     if count > len(scores) - len(busy):
         raise ValueError(
@@ -101,7 +108,9 @@ def rank(
     return Ranking(np.r_[first, rest], np.r_[values, scores.numpy()[rest]], search.rule)
 
 
-def _survey(pool: Pool, search: Acquisition) -> tuple[Tensor, Tensor, float, int]:
+def _survey(
+    predictions: Iterable[Predictive], search: Acquisition
+) -> tuple[Tensor, Tensor, float, int]:
     """Every row's signed mean and own score, the value to beat, and the size of a prediction.
     Only these numbers outlive each part of the pool."""
 
@@ -109,8 +118,7 @@ def _survey(pool: Pool, search: Acquisition) -> tuple[Tensor, Tensor, float, int
         own = [search.information(part)] * 2 if search.goal == "learn" else search.moments(part)
         return torch.stack(list(own)).double().cpu(), row_width(part)
 
-    if not (parts := list(map(summary, pool.parts()))):
-        raise ValueError("There are no candidates. Give at least one row.")
+    parts = list(map(summary, predictions))
     means, second = torch.cat([values for values, _ in parts], 1)
     if len(bad := (means + second).isnan().nonzero()):
         raise ValueError(f"The prediction for candidate {int(bad[0])} is NaN. Check its inputs.")

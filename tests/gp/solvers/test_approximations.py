@@ -194,3 +194,25 @@ def test_the_default_past_the_exact_size_keeps_its_standard_deviations(monkeypat
     large = gp.fit(x, y)
     assert large.log_evidence().kind != "exact"
     np.testing.assert_allclose(large.predict(NEW).std, exact.predict(NEW).std, rtol=0.01)
+
+
+@pytest.mark.parametrize(("columns", "many"), [(1, False), (6, True)])
+def test_full_scale_takes_as_many_neighbours_as_it_needs(columns, many):
+    random = np.random.default_rng(0)
+    x, new = random.uniform(size=(2, 1200, columns))
+    options = {"kernel": kernels.Matern(2.0, 100.0), "likelihood": likelihoods.Gaussian(0.05)}
+    if columns == 1:
+        options["kernel"] = kernels.Matern(0.02, 1.0)
+    exact, ours = (
+        gp.fit(x, np.sin(3 * x).sum(1), method=method, **options)
+        for method in (gp.Exact(optimize=False), gp.FullScale(optimize=False, inducing=30))
+    )
+    assert (ours.latent.neighbors > 128) == many
+    np.testing.assert_allclose(ours.predict(new[:20]).std, exact.predict(new[:20]).std, rtol=0.05)
+
+
+@pytest.mark.parametrize("solver", [gp.Collapsed, gp.Variational])
+def test_points_that_are_given_stay_where_they_are(solver):
+    points, brief = waves(6, seed=1)[0], {"epochs": 3} if solver is gp.Variational else {}
+    posterior = gp.fit(*waves(40), method=solver(inducing=points, **brief))
+    np.testing.assert_array_equal(posterior.latent.basis.points, points)

@@ -1,8 +1,11 @@
+import dataclasses
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 
+import dubito
 from dubito import gp, likelihoods
 from dubito.gp import factors, infinite, kernels
 from dubito.gp.kernels.sample import Sample
@@ -145,3 +148,14 @@ def test_the_mauna_loa_evidence_is_the_published_one(shared_data):
     noise = likelihoods.Gaussian(0.0336**0.5)
     posterior = given(months.index, months, kernel=kernel, likelihood=noise, mean=None)
     assert posterior.log_evidence() == pytest.approx(-118.718, abs=1e-3)
+
+
+def test_a_saved_process_that_is_too_large_opens_and_is_refused_at_first_use(tmp_path):
+    posterior, many = given(*waves(5)), torch.ones(100_000, 2, dtype=torch.float64)
+    latent = dataclasses.replace(posterior.latent, x=many, y=many[:, :1], noise=many[:, 0])
+    dubito.save(dataclasses.replace(posterior, latent=latent), tmp_path / "process")
+    loaded = dubito.load(tmp_path / "process")
+    with pytest.raises(ValueError, match="100,000 rows needs"):
+        loaded.predict(many[:1])
+    with pytest.raises(ValueError, match="for each of its rows"):
+        dataclasses.replace(latent, y=many[:3])

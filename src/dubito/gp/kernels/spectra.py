@@ -49,7 +49,7 @@ def bell_mixture(profile: Callable[[Tensor], Tensor], like: Tensor) -> tuple[Ten
     (Schoenberg 1938). One that holds only in a few, such as one of finite range, is not.
     """
     squares = np.r_[1e-100, np.geomspace(1e-10, 1e8, 200)]
-    precisions = np.geomspace(1e-8, 1e10, 181)
+    precisions = np.geomspace(1e-13, 1e10, 231)
     values = profile(like.new_tensor(squares)).detach().cpu().numpy()
     bells = np.exp(-np.outer(squares, precisions) / 2)
     # Neighbouring bells are nearly alike, and without a slight ridge the search can cycle.
