@@ -130,6 +130,7 @@ def test_probabilities_and_sets(classifier):
     truth = stats.norm(TRUTH, 20_000).sf(1.25e6)
     assert classifier.classes_.tolist() == ["cheap", "dear"]
     assert abs(classifier.predict_proba(NEW)[:, 1] - truth).mean() < 0.04
+    assert classifier.predict_proba(NEW).min() >= 0.99 / (4 * 401)  # 400 rows rule nothing out
     # 80 held-out rows leave a standard deviation of 0.024 in the coverage.
     assert classifier.predict_set(NEW, 0.95)[np.arange(2000), labels].mean() > 0.95 - 0.05
 

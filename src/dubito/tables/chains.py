@@ -19,7 +19,6 @@ from dubito.core.randomness import derive
 from dubito.fused.threads import share
 from dubito.tables.model import Member, TableModel
 from dubito.tables.networks import Problem
-from dubito.tables.recipe import Design
 
 
 def sample_chains(
@@ -49,10 +48,10 @@ def _sample_chains(
         return sample(start, recipe.pilot, 0.6)
 
     def member(k: int, posterior: DrawsPosterior) -> Member:
-        return Member(posterior, recipe.designs[k].logarithm)
+        return Member(posterior, recipe.designs[k].logarithm, problem.gains(recipe.designs[k]))
 
     pilots = share(pilot, len(models))
-    held = problem.data(Design(), slice(kept, None)).sample[0]
+    held = problem.data(None, slice(kept, None)).sample[0]
     forecasts = (member(k, posterior).forecast(held.x) for k, posterior in enumerate(pilots))
     scores = [forecast.log_prob(held.y).reshape(held.rows, -1).sum(1) for forecast in forecasts]
     chosen = choose_mix(torch.stack(scores), held.weights, max(2.0, recipe.swap_gain * held.rows))

@@ -5,7 +5,7 @@ A number enters twice: standardised, and as piecewise-linear ramps between its q
 Every input is centred, so a missing number or an unseen category reads as "average".
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -40,16 +40,23 @@ class Features:
     category_sizes: Tensor
     means: Tensor  # (inputs,)
     clip: float = _CLIP
+    placed: int = 0  # how many ramps, at the end, lie between knots that the classes chose
 
     @classmethod
     def fit(
-        cls, cells: Cells, category_sizes: list[int], ramps: int, clipped: bool = True
+        cls,
+        cells: Cells,
+        category_sizes: list[int],
+        ramps: int,
+        clipped: bool = True,
+        class_knots: Sequence[np.ndarray] = (),
     ) -> "Features":
         center, scale = np.array([_center_and_scale(c) for c in cells.numbers.T]).reshape(-1, 2).T
         gaps = np.flatnonzero([np.isnan(column).any() for column in cells.numbers.T])
         sample = cells[:: -(-len(cells) // _FITTED_ROWS)]
         knots = [_knots(column, ramps) for column in ((sample.numbers - center) / scale).T]
-        edges = [(j, a, b - a) for j, k in enumerate(knots) for a, b in pairwise(k)]
+        placed = _ramps((k - center[j]) / scale[j] for j, k in enumerate(class_knots))
+        edges = _ramps(knots) + placed
         source, start, width = torch.tensor(edges, dtype=torch.float32).reshape(-1, 3).T
         sizes = torch.tensor(category_sizes, dtype=torch.long)
         parts = (center, scale, source.long(), start, width, torch.from_numpy(gaps), sizes)
@@ -59,7 +66,7 @@ class Features:
         for _, block in raw._blocks(sample):
             values = raw._uncentered(block)
             total, count = total + values.nansum(0), count + (~values.isnan()).sum(0)
-        return cls(*parts, total / count.clamp_min(1), clip)
+        return cls(*parts, total / count.clamp_min(1), clip, len(placed))
 
     @cached_property
     def width(self) -> int:
@@ -118,6 +125,17 @@ class Features:
         column = torch.repeat_interleave(self.category_sizes)
         first = self.category_sizes.cumsum(0) - self.category_sizes
         return column, (torch.arange(len(column)) - first[column]).int()
+
+
+def seen(inputs: Tensor, gains: Tensor | None) -> Tensor:
+    """The inputs times their gains, without those whose gain is zero."""
+    return inputs if gains is None else (inputs * gains)[:, gains > 0].contiguous()
+
+
+def _ramps(knots: Iterable[np.ndarray]) -> list[tuple[int, float, float]]:
+    """The column, the start and the width of each."""
+    distinct = (np.unique(each.astype(np.float32)) for each in knots)
+    return [(j, a, b - a) for j, each in enumerate(distinct) for a, b in pairwise(each)]
 
 
 def _center_and_scale(column: np.ndarray) -> tuple[float, float]:

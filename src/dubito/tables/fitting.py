@@ -23,9 +23,10 @@ from dubito.tables.model import Member, TableModel
 from dubito.tables.networks import Problem
 from dubito.tables.novelty import Novelty
 from dubito.tables.recipe import Design, Recipe
+from dubito.tables.thresholds import class_knots
 
 _PLAIN = Design("relu")
-_LOG_TEMPERATURE_STD = 0.25
+_LOG_TEMPERATURE_STD = 0.35
 
 
 def fit_model(
@@ -50,9 +51,12 @@ def fit_model(
         examples = dataclasses.replace(examples, weights=share * weights)
     sizes = [len(column.counts) for column in examples.schema.categorical]
     with torch.inference_mode(False), torch.no_grad():
-        features = Features.fit(examples.cells, sizes, recipe.ramps, clipped=method != LINEAR)
+        kept, knots = len(examples) - examples.held, []
+        if recipe.ramps and any(design.placed_ramps for design in recipe.designs):
+            counts = None if examples.weights is None else examples.weights[:kept]
+            knots = class_knots(examples.cells.numbers[:kept], examples.y[:kept], counts)
+        features = Features.fit(examples.cells, sizes, recipe.ramps, method != LINEAR, knots)
         problem = Problem(examples, features, recipe, likelihood)
-        kept = len(examples) - examples.held
         conformal = examples.classes is not None or examples.dependent
         if method in (DEFAULT, LINEAR):
             pilot, model = sample_chains(problem, seed, progress)
@@ -66,15 +70,20 @@ def fit_model(
         if examples.classes is None:
             return dataclasses.replace(model, rule=Intervals.fit(held, y))
         counts = None if examples.weights is None else examples.weights[kept:]
+        # No case like it in n rows still leaves a chance of about 1 / 2n (Jeffreys).
+        rows = len(examples) if examples.weights is None else float(examples.weights.sum())
         return dataclasses.replace(
-            model, temperature=_temperature(held, y, counts), rule=Sets.fit(held, y)
+            model,
+            temperature=_temperature(held, y, counts),
+            rule=Sets.fit(held, y),
+            surprise=0.5 / (rows + 1),
         )
 
 
 def _temperature(held: Predictive, y: np.ndarray, weights: np.ndarray | None) -> Temperature:
     """Its posterior mean in logs, under a prior that a few rows cannot move far. A posterior is
     too timid where classes never overlap, since the softmax expects labels to be noisy."""
-    logs = torch.linspace(-1, 1, 41, dtype=torch.float64)
+    logs = torch.linspace(-1.2, 1.2, 41, dtype=torch.float64)
     counts = torch.ones(len(y)) if weights is None else torch.from_numpy(weights / weights.mean())
     tempered = (Temperature(held.classes or 0, math.exp(log))(held) for log in logs)
     scores = torch.stack([(each.log_prob(y) * counts).sum() for each in tempered])

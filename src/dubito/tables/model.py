@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dubito.calibration import Temperature
+from dubito.calibration.labels import LabelCorrection
 from dubito.conformal import Intervals, Sets, row_keys
 from dubito.core.dense import dense_outputs
 from dubito.core.forecast import DrawsForecast, Forecast, MixedForecast
@@ -18,7 +19,7 @@ from dubito.core.predictive import Predictive, forecast_blocks
 from dubito.core.shelf import Shelf, fetch
 from dubito.core.storage import saved
 from dubito.tables.columns import Cells, Schema
-from dubito.tables.features import Features, Scaled
+from dubito.tables.features import Features, Scaled, seen
 from dubito.tables.frames import as_frame
 from dubito.tables.logarithm import LogNormal
 from dubito.tables.novelty import Novelty
@@ -33,9 +34,10 @@ _BLOCK_VALUES = 2**19
 class Member:
     posterior: Posterior
     logarithm: bool = False  # whether it models the target's
+    gains: Tensor | None = None  # on its inputs
 
     def forecast(self, x: Tensor, compiled: bool = True) -> DrawsForecast:
-        draws = self.posterior
+        draws, x = self.posterior, seen(x, self.gains)
         assert isinstance(draws, DrawsPosterior)
         weights, noise = draws.theta.tensor_split([draws.network.size], 1)
         if not compiled and (layers := draws.network.dense_layers(x)):
@@ -59,6 +61,7 @@ class TableModel:
     temperature: Temperature | None = None
     rule: Sets | Intervals | None = None  # of the predictions before the temperature
     novelty: Novelty | None = None
+    surprise: float = 0.0  # the share of probability that all classes get alike
 
     def predict(self, X: Any, whole: bool = True, compiled: bool = True) -> Predictive:
         """Without `whole` there are no sets and no `unfamiliar`, which saves their cost. Without
@@ -107,6 +110,8 @@ class TableModel:
                 predictive, flags=torch.cat(fetch(tuple(flags))), keys=torch.cat(fetch(tuple(keys)))
             )
         tempered = self.temperature(predictive) if self.temperature else predictive
+        if self.surprise:
+            tempered = _Floor(tempered.classes or 0, self.surprise)(tempered)
         if not (whole and (rule := self.rule)):
             return tempered
         return dataclasses.replace(tempered, conformal=partial(_region, rule, predictive))
@@ -114,6 +119,15 @@ class TableModel:
     def _forecast(self, compiled: bool, scaled: Scaled) -> Forecast:
         x = self.features.expand(scaled)
         return _pooled([member.forecast(x, compiled) for member in self.members])
+
+
+@final
+@dataclass(frozen=True)
+class _Floor(LabelCorrection):
+    share: float
+
+    def correct(self, logits: Tensor) -> Tensor:
+        return (logits.softmax(-1) * (1 - self.share) + self.share / self.classes).log()
 
 
 def _region(rule: Sets | Intervals, untempered: Predictive, _: Predictive, level: float) -> Any:

@@ -18,10 +18,11 @@ from dubito.fitting import build_model
 from dubito.likelihoods.location_scale import LocationScale
 from dubito.nn import MLP
 from dubito.tables.examples import Examples
-from dubito.tables.features import Features
+from dubito.tables.features import Features, seen
 from dubito.tables.recipe import Design, Recipe
 
 MAX_INPUT_VALUES = 2**31
+_RAMP_STD = 0.4  # about that of a ramp at the median
 
 
 @final
@@ -45,16 +46,29 @@ class Problem:
     def y(self) -> Tensor:
         return torch.from_numpy(self.examples.y)
 
-    def data(self, design: Design, rows: slice = slice(None)) -> TensorData:
-        x, weights = self.x, self.examples.weights
-        counts = None if weights is None else torch.from_numpy(weights[rows]).float()
-        return TensorData(x[rows], self.y[rows].log() if design.logarithm else self.y[rows], counts)
+    def gains(self, design: Design) -> Tensor | None:
+        """A factor for each input, zero where the design does not see it; None if all are one."""
+        plain, quantiles = self.features.plain_width, self.features.width - self.features.placed
+        gains = torch.ones(self.features.width)
+        if design.even_ramps and plain < len(gains):
+            gains[plain:] = _RAMP_STD / self.x[:, plain:].std(0).clamp_min(_RAMP_STD / 8)
+        gains[slice(plain, quantiles) if design.placed_ramps else slice(quantiles, None)] = 0
+        return None if (gains == 1).all() else gains
+
+    def data(self, design: Design | None, rows: slice = slice(None)) -> TensorData:
+        """As a design sees the rows, or with none as they are."""
+        x, y, weights = self.x[rows], self.y[rows], self.examples.weights
+        if design is not None:
+            x, y = seen(x, self.gains(design)), y.log() if design.logarithm else y
+        return TensorData(
+            x, y, None if weights is None else torch.from_numpy(weights[rows]).float()
+        )
 
     def model(self, design: Design, seed: int) -> Model:
         """Of all the rows."""
         data = self.data(design)
         likelihood, outputs = self._likelihood(design)
-        sizes = [self.features.width, *self.recipe.hidden, outputs]
+        sizes = [data.whole.x.shape[1], *self.recipe.hidden, outputs]
         module = MLP(sizes, design.activation, seed)
         center = torch.zeros(outputs)
         if isinstance(likelihood, likelihoods.Poisson):
@@ -64,7 +78,8 @@ class Problem:
         if isinstance(likelihood := model.likelihood, LocationScale):
             offset = likelihood.center(data.targets)
             likelihood = dataclasses.replace(likelihood, offset=offset, unit=likelihood.spread)
-        return model.replace(likelihood=likelihood, prior=self._prior(model.network, data, center))
+        prior = self._prior(design, model.network, data, center)
+        return model.replace(likelihood=likelihood, prior=prior)
 
     def _likelihood(self, design: Design) -> tuple[Likelihood, int]:
         """And how many outputs it takes."""
@@ -84,7 +99,9 @@ class Problem:
             each = 3 * (likelihood.components or 3)
         return likelihood, each * self.y[0].numel()
 
-    def _prior(self, network: Network, data: TensorData, center: Tensor) -> NormalDensity:
+    def _prior(
+        self, design: Design, network: Network, data: TensorData, center: Tensor
+    ) -> NormalDensity:
         """Each column's plain inputs, its ramps, and each kind of output have a learned scale, so
         a column that does not matter is shrunk away."""
         recipe, matrices = self.recipe, network.layout[::2]
@@ -97,8 +114,9 @@ class Problem:
             precision[matrix.span] *= matrix.fan_in
         first, last = matrices[0], matrices[-1]
         precision[first.span] = max(float(data.sample[0].x.var(0).sum()), 0.1) / recipe.variance
-        is_ramp = torch.arange(first.fan_in) >= self.features.plain_width
-        keys = 2 * self.features.columns + is_ramp
+        is_ramp = torch.arange(self.features.width) >= self.features.plain_width
+        keys = 2 * self.features.columns * design.column_scales + is_ramp
+        keys = keys if (gains := self.gains(design)) is None else keys[gains > 0]
         groups[first.span] = keys.unique(return_inverse=True)[1].repeat(first.shape[0])
         if last is not first:
             kinds = torch.arange(last.shape[0]) * (self.examples.classes is None)

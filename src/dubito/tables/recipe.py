@@ -15,6 +15,7 @@ EFFORTS = {"quick": 1 / 8, "default": 1.0, "best": 6.0}  # shares of the default
 # does not depend on the machine's speed, as it would if the budget were time.
 _SECOND = 4e10
 _MOST_INPUT_VALUES = 4e8
+_MOST_VIEWED_VALUES = 2e7  # past which chains share one copy of the inputs
 _BATCH = 128
 _RAMPS = ((1500, 16), (20, 8), (4, 4), (0, 0))  # by the rows that there are for each number
 
@@ -27,6 +28,18 @@ class Design:
     activation: str = "gelu"
     varying_noise: bool = True
     logarithm: bool = False  # of the target, with normal noise
+    placed_ramps: bool = False  # at thresholds that the classes show, in place of the quantiles
+    even_ramps: bool = False  # scaled to one variance, so that a rare threshold can have its effect
+    column_scales: bool = True  # whether the prior learns a scale for each column, or one for all
+
+
+# For classes: chains that see the columns differently err differently, and their mix gains.
+_UNLIKE = (
+    Design(even_ramps=True),
+    Design("relu", even_ramps=True),
+    Design(placed_ramps=True),
+    Design("relu", column_scales=False),
+)
 
 
 @final
@@ -68,6 +81,8 @@ class Recipe:
         logarithm = free and not labels and suits_logarithms(examples.y)
         steady = Design(varying_noise=False), Design("relu", False, logarithm)
         designs = (Design(), Design("relu"), *steady)
+        if labels and ramps and rows * (numbers * ramps + 10 * categories) <= _MOST_VIEWED_VALUES:
+            designs = _UNLIKE
         # With more columns than rows, few of them can matter much.
         crowding = min(1.0, rows / (numbers + categories))
         return cls(
