@@ -238,14 +238,28 @@ def uci_ensembles():
         yield on_splits(table, method) | {"published NLL": f"{nll:.2f}"}
 
 
+def best_rate(table):
+    """By NLL on the last fifth of the training rows of five splits, each shuffled."""
+    totals = dict.fromkeys((0.005, 0.02, 0.08, 0.25), 0.0)
+    for split in itertools.islice(data.uci_splits(table), 5):
+        (x, y), _ = standardized(split)
+        order = torch.randperm(len(y), generator=torch.Generator().manual_seed(0))
+        kept, held = order.tensor_split([4 * len(y) // 5])
+        network, likelihood = dubito.nn.MLP([x.shape[1], 50, 50, 2]), likelihoods.Heteroscedastic()
+        for rate in totals:
+            fitted = dubito.fit(network, (x[kept], y[kept]), likelihood, methods.MCDropout(rate))
+            totals[rate] += metrics.nll(fitted.predict(x[held]), y[held])
+    return min(totals, key=totals.get)
+
+
 @case
 def uci_dropout():
-    """`MCDropout(0.02)` on the same; of the large sets, the first two splits."""
+    """`MCDropout` on the same. The large sets have a rate of 0.02, and their first two splits."""
     for table, (_, nll, rmse) in PUBLISHED.items():
         large = table in data.UCI_LARGE
-        row = on_splits(
-            table, methods.MCDropout(0.02, epochs=100 if large else None), 2 if large else None
-        )
+        rate = 0.02 if large else best_rate(table)
+        method = methods.MCDropout(rate, epochs=100 if large else None)
+        row = on_splits(table, method, 2 if large else None) | {"rate": rate}
         yield row | {"published NLL": f"{nll:.2f}", "published RMSE": f"{rmse:.2f}"}
 
 
