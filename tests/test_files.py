@@ -82,6 +82,7 @@ def test_values_come_back_as_they_were(path):
         3: np.array(["a", "bc"]),
         "views": (view, view, view[1:], torch.zeros(0), torch.ones(2, dtype=torch.bfloat16)),
         "one memory": (whole, whole.view(3, 2), whole[:2]),
+        "no stride": torch.tensor(7).expand(1),
         "arrays": (np.arange(3, dtype=np.int32), np.array([1, "a"], dtype=object)),
     }
     dubito.save(value, path)

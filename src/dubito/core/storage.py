@@ -173,7 +173,8 @@ def _checksum(content: str, tensors: Mapping[str, Tensor]) -> str:
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
-    flat = tensor.detach().cpu().contiguous().reshape(-1)
+    # A single value counts as contiguous whatever its stride, which `view` would refuse.
+    flat = tensor.detach().cpu().contiguous().as_strided([tensor.numel()], [1])
     return flat.view(torch.uint8).numpy().data if flat.numel() else memoryview(b"")
 
 
