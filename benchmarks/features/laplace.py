@@ -1,6 +1,7 @@
 """Laplace in each curvature, `update`, and export."""
 
 import tempfile
+import warnings
 from functools import cache
 from pathlib import Path
 
@@ -100,7 +101,8 @@ def defaults(rows):
     network, data = trained("MLP"), examples("MLP", rows)
 
     def tuned():
-        theirs(network, data, "kronecker").optimize_prior_precision("glm")
+        with warnings.catch_warnings(action="ignore"):  # a reminder that it always gives
+            theirs(network, data, "kronecker").optimize_prior_precision("glm")
 
     return lambda: ours(network, data), tuned
 

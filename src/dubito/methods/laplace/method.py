@@ -200,7 +200,12 @@ class Laplace(Method):
     ) -> tuple[list[Part], int]:
         matrices = find_matrices(model.network, weights, model.example)
         outputs = count_outputs(model.network, model.example)
-        directions = self.directions or count_directions(matrices, model.data.rows, outputs)
+        cut = self.curvature == "low_rank" and self.rank < min(
+            len(weights), model.data.rows * outputs
+        )
+        directions = self.directions or count_directions(
+            matrices, model.data.rows, outputs, cut * self.rank
+        )
         gradients = model.data.rows * min(directions, outputs)
         parts = choose_parts(
             self.curvature, self.rank, matrices, density.precision, gradients, self.max_bytes

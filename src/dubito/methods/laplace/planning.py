@@ -48,7 +48,7 @@ class Part:
         if self.rank == self.size:
             return 4 * 8 * self.size**2
         if self.rank is not None:
-            return 8 * itemsize * self.size * self.rank + 4 * 8 * (3 * self.rank) ** 2
+            return 10 * itemsize * self.size * self.rank + 4 * 8 * (4 * self.rank) ** 2
         groups, outputs, inputs = self.matrices[0].shape
         factors = groups * (self.left * outputs**2 + self.right * inputs**2)
         return itemsize * (3 * factors + 4 * self.size)
@@ -71,9 +71,13 @@ def count_outputs(network: Network, x: Inputs) -> int:
     return math.prod(network.trace(x).output_shape)
 
 
-def count_directions(matrices: Sequence[WeightMatrix], rows: int, outputs: int) -> int:
-    """One for each output if that is cheap. Otherwise fewer, which mix outputs at random."""
-    if outputs <= EXACT_OUTPUTS and rows * outputs * row_work(matrices) <= _EXACT_WORK:
+def count_directions(
+    matrices: Sequence[WeightMatrix], rows: int, outputs: int, rank: int = 0
+) -> int:
+    """One for each output if that is cheap. Otherwise fewer, which mix outputs at random. `rank`
+    is that of a low-rank form, whose basis each gradient also meets."""
+    work = row_work(matrices) + rank * sum(matrix.size for matrix in matrices)
+    if outputs <= EXACT_OUTPUTS and rows * outputs * work <= _EXACT_WORK:
         return outputs
     most = 8 if row_work(matrices) < 2**26 else 2
     return min(outputs, most, math.ceil(_SAMPLES / rows))

@@ -8,7 +8,9 @@ from typing import Self, final
 import torch
 from torch import Tensor
 
+from dubito.core.products import linear
 from dubito.core.storage import saved
+from dubito.methods.laplace.bases import times
 from dubito.methods.laplace.curvature import (
     Block,
     Gather,
@@ -71,9 +73,11 @@ class SpectralBlock(Block):
 
     def project(self, gradients: Gradients) -> tuple[Tensor, Tensor | None]:
         whitened = _stacked(self.matrices, gradients) * self.precision.rsqrt()
-        inside = whitened @ self.basis
+        inside = times(whitened[..., None, :], self.basis[None])[..., 0, :]
+        if self.form == "full":
+            return inside, None
         # Subtracting vectors, not their squared lengths, keeps a small remainder accurate.
-        return inside, None if self.form == "full" else whitened - inside @ self.basis.T
+        return inside, whitened - times(inside[..., None, :], self.basis.T[None])[..., 0, :]
 
     def covariance(
         self, projected: tuple[Tensor, Tensor | None], scale: float, joint: bool
@@ -106,7 +110,9 @@ class FullSums(Sums):
 
     def add(self, gradients: Gradients) -> None:
         rows = _stacked(self.matrices, gradients).flatten(0, 1).double()
-        self.sum.addmm_(rows.T, rows)
+        step = max(128, len(self.sum) // 8)
+        for end in range(step, len(self.sum) + step, step):  # `eigh` reads only the lower triangle
+            self.sum[end - step : end, :end].addmm_(rows[:, end - step : end].T, rows[:, :end])
 
     def finish(self, gather: Gather) -> SpectralBlock:
         scales = self.precision.double().rsqrt()
@@ -130,13 +136,15 @@ class LowRankSums(Sums):
     def add(self, gradients: Gradients) -> None:
         rows = _stacked(self.matrices, gradients).flatten(0, 1) * self.precision.rsqrt()
         for part in rows.split(max(self.rank, 64)):
-            if sum(map(len, self.rows)) > 2 * self.rank:
-                _, leading, dropped = _leading(torch.cat(self.rows), self.rank * 3 // 2)
+            if sum(map(len, self.rows)) > 3 * self.rank:
+                # Rounding here only changes which weak directions are dropped.
+                _, leading, dropped = _leading(torch.cat(self.rows), self.rank * 3 // 2, rows.dtype)
                 self.rows, self.dropped = [leading], self.dropped + dropped
             self.rows.append(part)
 
     def finish(self, gather: Gather) -> SpectralBlock:
-        values, rows, dropped = _leading(torch.cat(list(gather(torch.cat(self.rows)))), self.rank)
+        joined = torch.cat(list(gather(torch.cat(self.rows))))
+        values, rows, dropped = _leading(joined, self.rank, torch.float64)
         kept = values > values[-1] * 1e-13
         basis = (rows[kept] * values[kept].rsqrt().to(rows)[:, None]).T
         block = _block(self.matrices, values[kept].to(rows), basis, self.precision)
@@ -151,17 +159,17 @@ def _block(
     return SpectralBlock(matrices, values, flushed, precision)
 
 
-def _leading(rows: Tensor, rank: int) -> tuple[Tensor, Tensor, Tensor]:
+def _leading(rows: Tensor, rank: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     """The largest eigenvalues of rows' rows, rising; eigenvectors times their roots; and the sum
     of the other eigenvalues."""
-    parts = rows.split(max(1, 2**22 // len(rows)), 1)  # in double precision, a slice at a time
+    parts = rows.split(max(1, 2**22 // len(rows)), 1)  # in `dtype`, a slice at a time
     inner = rows.new_zeros(len(rows), len(rows), dtype=torch.float64)
-    for part in map(Tensor.double, parts):
-        inner.addmm_(part, part.T)
+    for part in (part.to(dtype) for part in parts):
+        inner += linear(part, part)
     check_curvature(inner)
     values, vectors = torch.linalg.eigh(inner)
-    mixing = vectors[:, -rank:].T
-    leading = torch.cat([(mixing @ part.double()).to(rows) for part in parts], 1)
+    mixing = vectors[:, -rank:].T.to(dtype)
+    leading = torch.cat([linear(mixing, part.T.to(dtype)).to(rows) for part in parts], 1)
     return values[-rank:], leading, values[:-rank].sum()
 
 

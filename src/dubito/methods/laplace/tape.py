@@ -66,11 +66,15 @@ class Tape:
 
     def backward(self, directions: Tensor) -> list[Use]:
         """The calls, with the gradients of their outputs along directions (k, rows, ...)."""
+        outputs = self._outputs
+        lone = len(self.calls) == 1 and self.calls[0][1] is outputs and not outputs._version
+        if lone and outputs.requires_grad:  # a last layer, whose output is the network's
+            return [(self.calls[0][0], directions)]
         passes = []
-        if self._outputs.requires_grad:
+        if outputs.requires_grad:
             with self._active():
                 for direction in directions.unbind():
-                    self._outputs.backward(direction, retain_graph=True)
+                    outputs.backward(direction, retain_graph=True)
                     passes.append(self._arrived.copy())
                     self._arrived.clear()
         return [
