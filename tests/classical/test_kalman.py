@@ -206,6 +206,19 @@ def test_online_steps_and_forecasts():
         tracker.forecast(4, inputs[:4])
 
 
+@pytest.mark.parametrize("steps", [(), (12,)])
+def test_one_step_ahead_agrees_with_the_online_filter(steps):
+    random = np.random.default_rng(2)
+    model = random_model(random, 3, 2, steps, initial_covariance=np.inf)
+    y, inputs = random.normal(size=(2, 12, 2))
+    y[6, 0] = np.nan
+    found = model.one_step_ahead(y, 4, inputs=inputs)
+    expected = model.online(y[:4], inputs=inputs[:4]).one_step_ahead(y[4:], inputs[4:])
+    for name in ("mean", "epistemic", "aleatoric"):
+        assert_allclose(getattr(found, name), getattr(expected, name), rtol=1e-9)
+    assert_allclose(found.sample(20_000, seed=0).var(0), expected.variance, rtol=0.05)
+
+
 def test_one_step_ahead_densities_add_up_to_the_likelihood():
     y = np.random.default_rng(0).normal(size=20)
     proper = StateSpaceModel(0.5, 1, 0.3, 1.0, initial_mean=1, initial_covariance=2)

@@ -66,7 +66,7 @@ def finite(value: Any, name: str, shape: tuple[int, ...] | None = None) -> Array
 def probabilities(value: Any, name: str, shape: tuple[int, ...]) -> Array:
     array = finite(value, name, shape)
     totals = array.sum(-1, keepdims=True)
-    if array.min() < 0 or abs(totals - 1).max() > 1e-5:
+    if np.count_nonzero(array < 0) or any(abs(t - 1) > 1e-5 for t in totals.ravel().tolist()):
         raise ValueError(
             f"{name} must hold probabilities that sum to 1 along the last axis, but its least "
             f"entry is {array.min():g} and its sums are {totals.ravel()[:8]}."

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TypeVar, final
 
 from sklearn.exceptions import ConvergenceWarning
@@ -105,4 +105,4 @@ def best_of(runs: Iterable[tuple[State, Convergence]]) -> tuple[State, Convergen
         remedy = " Raise max_iter or tol." if report.reason == OUT_OF_ITERATIONS else ""
         message = f"The fit did not converge: {report.reason} after {report.n_iter} iterations."
         warnings.warn(message + remedy, ConvergenceWarning, stacklevel=3)
-    return state, replace(report, restarts=tuple(objectives))
+    return state, Convergence(report.reason, report.history, tuple(objectives))

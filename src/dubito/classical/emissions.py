@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from scipy.special import gammaln
 
-from dubito.classical.arrays import Array, Scratch, finite, log, probabilities
+from dubito.classical.arrays import Array, Scratch, finite, log, numbers, probabilities
 from dubito.classical.chain_loops import UNUSED, reestimate
 from dubito.core.distributions import Distribution, Labels
 from dubito.core.errors import check_count
@@ -110,7 +110,7 @@ def clusters(data: Observations, count: int, random: np.random.Generator) -> tup
 
 
 def check_observed(values: Array) -> None:
-    if np.isnan(values[0]).any() and (empty := np.isnan(values).all(0)).any():
+    if np.count_nonzero(np.isnan(values[0])) and (empty := np.isnan(values).all(0)).any():
         raise ValueError(f"Column {empty.argmax()} is missing in every row. Leave it out.")
 
 
@@ -163,9 +163,9 @@ class CategoricalEmission(Emission):
         check_count("n_symbols", self.n_symbols)
         if self.probs is None:
             return self
-        symbols = self.n_symbols or self._by_state(self.probs, "probs", states).shape[1]
-        probs = probabilities(self.probs, "probs", (states, symbols))
-        return replace(self, probs=probs, n_symbols=symbols)
+        probs = numbers(self.probs, "probs")
+        symbols = self.n_symbols or (1, *probs.shape)[-1]
+        return type(self)(probabilities(probs, "probs", (states, symbols)), symbols)
 
     def observe(self, values: Array) -> Observations:
         highest = int(_check_whole(values, "Symbols"))

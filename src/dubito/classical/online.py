@@ -8,8 +8,9 @@ import numpy as np
 from dubito.classical import root_loops
 from dubito.classical.arrays import Array, check_shape, numbers, table
 from dubito.classical.forecasts import gaussian_predictive
-from dubito.classical.kalman import root_arrays
-from dubito.classical.system import System, window
+from dubito.classical.kalman import States, root_arrays
+from dubito.classical.kalman_loops import CANCELLATION
+from dubito.classical.system import System, root, window
 from dubito.core.errors import require_count
 from dubito.core.predictive import Predictive
 from dubito.core.storage import saved
@@ -150,6 +151,30 @@ class OnlineFilter:
             signal,
             lambda n, random: frozen.noise(n, steps, random),
         )
+
+
+def from_filtered(system: System, states: States, start: int, inputs: Any) -> Predictive | None:
+    """Each observation from `start`, out of the filtered state before it. It is several times
+    quicker than `OnlineFilter.one_step_ahead`, but None if a state is diffuse or digits cancel."""
+    steps, before = len(states.means), states.covariances[start - 1 : -1]
+    if not (start and np.isfinite(before[0]).all()):
+        return None
+    drift, offset = (window(each, start, steps) for each in system.offsets(inputs, steps))
+    transition, observation, state_root, noise_root, _ = root_arrays(system, drift, start, steps)
+    reach, fresh = observation @ transition, state_root @ observation.mT
+    mean = (reach @ states.means[start - 1 : -1, :, None] + observation @ drift[..., None])[..., 0]
+    spread, noise = reach @ before @ reach.mT + fresh.mT @ fresh, (noise_root**2).sum(1)
+    epistemic = spread.diagonal(0, 1, 2).clip(0)
+    size = (reach**2 @ before.diagonal(0, 1, 2)[..., None])[..., 0]
+    if (size > CANCELLATION * (epistemic + noise)).any():
+        return None
+    return gaussian_predictive(
+        mean + offset,
+        epistemic,
+        noise,
+        lambda n, random: mean + offset + _noise(root(spread), n, len(mean), random),
+        lambda n, random: _noise(noise_root, n, len(mean), random),
+    )
 
 
 def _noise(roots: Array, n: int, steps: int, random: np.random.Generator) -> Array:

@@ -10,7 +10,7 @@ from dubito.classical.arrays import Array, numbers, table
 from dubito.classical.emissions import check_observed
 from dubito.classical.estimator import Estimator, generator
 from dubito.classical.kalman import States
-from dubito.classical.online import OnlineFilter, check_possible
+from dubito.classical.online import OnlineFilter, check_possible, from_filtered
 from dubito.classical.parts import Part, Seasonal, assemble
 from dubito.classical.sequences import check_dates, sequences
 from dubito.classical.system import System
@@ -162,6 +162,9 @@ class StateSpaceModel(Estimator):
         ((y, inputs),) = _series(table(y, "The data"), None, inputs)
         if start >= len(y):
             raise ValueError(f"start={start} leaves no steps to predict.")
+        quick = from_filtered(self._system(), self.filter(y, inputs=inputs), start, inputs)
+        if quick is not None:
+            return quick
         before, after = (None, None) if inputs is None else (inputs[:start], inputs[start:])
         tracker = self.online(y[:start] if start else None, inputs=before)
         return tracker.one_step_ahead(y[start:], after)
