@@ -80,8 +80,7 @@ def test_the_new_method_fits_targets_far_from_unit_scale(page):
     ids=lambda solver: type(solver).__name__,
 )
 def test_solvers_take_the_new_kernel(solver, page, tmp_path):
-    kernel = page.Cauchy(power=1.0, fixed="power")  # a tail that random features can follow
-    process = gp.fit(page.x[:150], page.y[:150], kernel=kernel, method=solver)
+    process = gp.fit(page.x[:150], page.y[:150], kernel=page.Cauchy(), method=solver)
     p = reloaded(process, tmp_path).predict(page.x[150:])
     assert metrics.rmse(p, page.y[150:]) < 0.5 * page.y.std()
 

@@ -44,8 +44,9 @@ def run_examples(page, monkeypatch):
 
 
 def anchors(page):
-    """The names that GitHub gives to the page's headings."""
-    tokens = parse(page)
+    """The names that GitHub gives to the page's headings, or to those of the file it includes."""
+    included = re.fullmatch(r'--8<-- "(.+)"\s*', page.read_text(encoding="utf-8"))
+    tokens = parse(ROOT / included[1] if included else page)
     titles = [
         tokens[i + 1].content for i, token in enumerate(tokens) if token.type == "heading_open"
     ]
