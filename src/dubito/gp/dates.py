@@ -18,6 +18,8 @@ def in_days(x: Any) -> Any:
         return (x - np.datetime64(0, "D")) / _DAY if x.dtype.kind == "M" else x
     if hasattr(x, "detach") or not hasattr(x, "shape"):
         return x
+    if hasattr(x, "iloc") and all(getattr(kind, "kind", "") != "M" for kind in np.ravel(x.dtypes)):
+        return x  # at once, and whatever pandas allows its columns to be called
 
     import narwhals as nw
 

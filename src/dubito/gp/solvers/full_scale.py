@@ -21,7 +21,15 @@ from dubito.core.posterior import Evidence
 from dubito.core.progress import progress_bar
 from dubito.core.randomness import stream
 from dubito.core.storage import saved
-from dubito.gp.factors import factorize, less_gram, lower_triangle, one_scipy_thread, solve, whiten
+from dubito.gp.factors import (
+    factorize,
+    less_gram,
+    lower_triangle,
+    one_scipy_thread,
+    root,
+    solve,
+    whiten,
+)
 from dubito.gp.kernels import Kernel
 from dubito.gp.paths import by_draw, normal
 from dubito.gp.posterior import GaussianProcess, Latent, Paths, Solver
@@ -39,6 +47,7 @@ from dubito.gp.solvers.tuning import tune
 
 _CELL_ROWS = 512
 _NEGLIGIBLE = 1e-4  # of the noise's variance
+_NUGGET = 1e-12  # of the kernel's variance, against rounding in k - φᵀφ
 _KEPT_VALUES = 2**27  # of the training rows' features, a GiB
 _MOST_NEIGHBORS = 2048
 _USUAL_NEIGHBORS = (128, 256, 512, 1024)
@@ -101,7 +110,12 @@ class FullScaleLatent(Latent):
         points, kept = self.x[index], self._features
         near = self.basis.features(points) if kept is None else kept.index_select(0, index)
         cross = self.kernel.matrix(x, points)[0] - near @ own
-        weights = solve(self._factor(points, near, self.noise[index]), cross[:, None])[:, 0]
+        if x.is_cpu:
+            factor = self._factor(points, near, self.noise[index])
+        else:  # a search for jitter would wait for the GPU at every row
+            noise = self.noise[index] + _NUGGET * self.kernel.diagonal(points)
+            factor = root(less_gram(self.kernel.matrix(points, points) + noise.diag(), near))
+        weights = solve(factor, cross[:, None])[:, 0]
         return weights, own - weights @ near, weights @ cross
 
     def _factor(self, x: Tensor, features: Tensor, noise: Tensor) -> Tensor:
