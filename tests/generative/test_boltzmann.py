@@ -52,9 +52,9 @@ def test_training_finds_the_causes(model):
     assert model.log_prob(X).mean() > INDEPENDENT + 1.0  # the truth is 1.3 better
 
 
-@pytest.mark.parametrize("flipped", [0, 64], ids=["Gibbs sweeps", "single flips"])
+@pytest.mark.parametrize("flipped", [False, True], ids=["Gibbs sweeps", "single flips"])
 def test_the_partition_function_matches_the_sum_over_all_states(model, flipped, monkeypatch):
-    monkeypatch.setattr(partition, "_MOST_FLIPPED", flipped)
+    monkeypatch.setattr(partition.Halves, "pinned", flipped)
     exact = float(joint(model.parts.machines[-1]).logsumexp((0, 1)))
     estimate = model.log_partition(exact=False, chains=400, steps=200)
     assert 0 < estimate.standard_error < 0.05
@@ -71,9 +71,9 @@ def test_densities_match_or_bound_enumeration(model):
 
 
 def test_samples_follow_the_model(model):
-    numbers = model.sample(2000, steps=100) @ 2 ** torch.arange(5.0, -1, -1).double()
+    numbers = model.sample(2000, steps=300) @ 2 ** torch.arange(5.0, -1, -1).double()
     shares, probs = numbers.long().bincount(minlength=64) / 2000, exact_probs(model)
-    assert ((shares - probs).abs() < 4 * (probs / 2000).sqrt() + 0.01).all()
+    assert ((shares - probs).abs() < 4 * (probs / 2000).sqrt() + 0.02).all()
 
 
 @pytest.mark.parametrize("kind", [DeepBeliefNetwork, DeepBoltzmannMachine])

@@ -52,14 +52,19 @@ class Halves:
         return self.units <= 20 and 2**self.units * len(self.smaller.other_biases) <= 2**30
 
     @property
+    def pinned(self) -> bool:
+        """Many units hold a few in place, so that Gibbs sweeps hardly move."""
+        return self.units <= min(_MOST_FLIPPED, len(self.smaller.other_biases) / 3)
+
+    @property
     def usual_chains(self) -> int:
-        return 400 if self.units <= _MOST_FLIPPED else 100
+        return 400 if self.pinned else 100
 
     @property
     def usual_steps(self) -> int:
         """Sweeps of annealing that bring the log weights' spread to about a nat or less."""
         size = self.units + len(self.smaller.other_biases)
-        return 200 if self.units <= _MOST_FLIPPED else min(10_000, max(2000, 8 * size))
+        return 200 if self.pinned else min(10_000, max(2000, 8 * size))
 
     def enumerated(self) -> float:
         if self.units > MOST_ENUMERATED:
@@ -82,11 +87,10 @@ class Halves:
     ) -> tuple[Tensor, Tensor]:
         """Visible states, and log weights whose mean weight is Z.
 
-        Many visible units pin a few hidden ones in place, so Gibbs sweeps hardly move. A small half
-        is therefore flipped unit by unit, with the other summed out.
+        A pinned half is flipped unit by unit, with the other summed out.
         """
         with progress_bar("Annealing", steps, progress) as advance:
-            if self.units <= _MOST_FLIPPED:
+            if self.pinned:
                 like, half = self.base.new_empty(chains, self.units), self.smaller
                 states, log_weights = annealed_bits(
                     half.log_marginal, like, steps, generator, advance
