@@ -212,8 +212,9 @@ def picture():
     from matplotlib.figure import Figure
     from sklearn.datasets import make_moons
 
-    figure = Figure(figsize=(10, 6.6), layout="constrained")
-    top, middle, bottom = figure.subfigures(3, height_ratios=[5, 4, 3])
+    figure = Figure(figsize=(10, 6.8), layout="constrained")
+    figure.get_layout_engine().set(h_pad=0.1, w_pad=0.1)
+    top, middle, bottom = figure.subfigures(3, height_ratios=[6, 4.5, 2.8])
     names = ["VAE", "RBM", "DeepBeliefNetwork", "DeepBoltzmannMachine"]
     for name, ax in zip(names, top.subplots(1, 4), strict=True):
         images = dubito.load(MODELS / f"{name}.safetensors").sample(25).view(5, 5, 28, 28)
@@ -233,9 +234,11 @@ def picture():
     x, y = place + 2 * random.standard_normal(place.shape), abs(np.arange(12) - place) <= 1
     model = generative.SPEN().fit(x, y)
     alone = random.random((40, 12)) < model.predict_proba(x[:40], structured=False).numpy()
-    sets = {"sets of labels": y[:40], "its network alone": alone}
+    sets = {"sets of labels": y[:40], "a feed-forward network": alone}
     sets["SPEN"] = model.sample(1, x=x[:40])[0]
-    for (name, labels), ax in zip(sets.items(), bottom.subplots(1, 3), strict=True):
+    for (name, labels), ax in zip(
+        sets.items(), bottom.subplots(1, 3, gridspec_kw={"wspace": 0.15}), strict=True
+    ):
         ax.imshow(labels.T, cmap="gray_r")
         ax.set_title(name)
     for ax in figure.axes:

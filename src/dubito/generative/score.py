@@ -25,8 +25,9 @@ _PROBES = 8  # backward passes for a divergence: enough for an exact one of as m
 class _Conditioned(nn.Module):
     def __init__(self, width: int, seed: int) -> None:
         super().__init__()
-        self.dense: Any = MLP([width + 1, *[default_width(width)] * 3, width], "silu", seed)
-        self.dense.layers[-1].weight.data.zero_()
+        self.dense = MLP([width + 1, *[default_width(width)] * 3, width], "silu", seed)
+        *_, weight, _ = self.dense.parameters()
+        nn.init.zeros_(weight)  # so that the model starts as a normal
 
     def forward(self, x: Tensor, noise: Tensor) -> Tensor:
         return self.dense(torch.cat([x.flatten(1), noise.log()[:, None] / 2], 1))
