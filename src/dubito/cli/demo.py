@@ -24,7 +24,7 @@ def demo(out: Path, effort: str) -> None:
     test, train = np.split(np.random.default_rng(0).permutation(len(y)), [_HELD_OUT])
     say("Predicting a year's progression of diabetes from ten measurements (Efron et al., 2004).")
     say(f"Fitting a Bayesian neural network to {len(train)} patients.")
-    model = BayesianRegressor(effort=effort, random_state=0, n_jobs=-1).fit(X[train], y[train])
+    model = BayesianRegressor(effort=effort, random_state=0).fit(X[train], y[train])
     predictive = model.predict_distribution(X[test])
 
     say(f"On {len(test)} held-out patients:")

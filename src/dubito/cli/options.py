@@ -97,8 +97,11 @@ class Learning:
     @property
     def settings(self) -> dict[str, Any]:
         """As an estimator takes them."""
-        chosen = {"effort": self.effort.value, "likelihood": self.likelihood}
-        return chosen | {"random_state": self.seed, "n_jobs": -1}
+        return {
+            "effort": self.effort.value,
+            "likelihood": self.likelihood,
+            "random_state": self.seed,
+        }
 
 
 @dataclasses.dataclass(frozen=True)
