@@ -142,7 +142,7 @@ class _Sides(TorchFunctionMode):
                 _count(self.waits)
             values = _tensors(args[2:]) if index else ()
         for value in values:
-            if value.ndim and not is_remote(value):
+            if value.ndim and value.numel() and not is_remote(value):
                 raise AssertionError(f"{name} mixes remote tensors with {value.shape} on the host")
 
     def _move(self, name, args, kwargs):

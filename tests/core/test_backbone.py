@@ -136,3 +136,39 @@ def test_the_last_layer_of_any_network_predicts_alike_from_features(name):
     torch.testing.assert_close(found.mean, expected.mean, atol=1e-4, rtol=1e-3)
     torch.testing.assert_close(found.epistemic, expected.epistemic, atol=1e-4, rtol=1e-3)
     assert len(dubito.calibrate(posterior, case.train).predict(x).unfamiliar) == len(expected)
+
+
+def test_a_head_that_works_in_place_leaves_the_features_alone(data):
+    class Head(nn.Linear):
+        def forward(self, features):
+            dropped = nn.functional.dropout(features, 0.2, self.training, inplace=True)
+            return super().forward(dropped.flatten(1))
+
+    posterior = dubito.fit(Pretrained(Head(8, 3)), data, likelihoods.Categorical(), methods.MAP())
+    assert dubito.metrics.accuracy(posterior.predict(data[0]), data[1]) > 0.9
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body = nn.Sequential(nn.Linear(2, 32), nn.Tanh(), nn.Linear(32, 16), nn.Tanh())
+        self.head = nn.Linear(16, 1)
+
+    def forward(self, x, attention_mask, shift=None):
+        logits = self.head(self.body(x)).squeeze(-1)
+        return logits if shift is None else logits + shift
+
+
+@pytest.mark.parametrize("method", [methods.MAP(epochs=3), methods.RankOne(epochs=3)])
+def test_a_loaded_calibrated_head_follows_padding_and_other_arguments(data, method, tmp_path):
+    network, x = Tagger(), {"x": data[0].mT, "attention_mask": torch.ones(ROWS, 12)}
+    rows = x, (x["x"][..., 0] > 0).long()
+    posterior = dubito.fit(network, rows, likelihoods.Bernoulli(), method, uncertain="last_layer")
+    dubito.save(dubito.calibrate(posterior, rows), tmp_path / "file")
+    calibrated = dubito.load(tmp_path / "file", network)
+    padded = {name: torch.cat([part, 0 * part], 1) for name, part in x.items()}
+    p = calibrated.predict(padded)
+    torch.testing.assert_close(p.mean[:, :12], calibrated.predict(x).mean)
+    assert torch.equal(p.unfamiliar, calibrated.unfamiliarity(padded) > calibrated.detector.limit)
+    assert calibrated.predict(x | {"shift": -1e4}).mean.max() < 1e-3

@@ -38,7 +38,7 @@ def test_training_does_not_read_it_again():
 @pytest.mark.parametrize(
     "loader",
     [
-        DataLoader(Rows(jitter=0.1), 16),
+        DataLoader(Rows() + Rows(jitter=0.1), 16),
         DataLoader(Rows(), 16, sampler=RandomSampler(Rows(), replacement=True)),
         DataLoader(Rows(), 16, sampler=range(50)),
         [(X[:50, :2], X[:50, 0]), (X[50:], X[50:, 0]), (X[:5], X[:5, 0])],
@@ -58,3 +58,14 @@ def test_a_wrapper_for_data_parallelism_is_left_out(tmp_path):
     for home in (network, wrapped):
         again = dubito.load(tmp_path / "file", home)
         assert torch.equal(again.predict(X).mean, posterior.predict(X).mean)
+
+
+def test_rows_that_only_a_worker_can_read_are_not_read_outside_one():
+    class Opened(Rows):
+        def __getitem__(self, row):
+            return self.file[row], row
+
+    def open_file(_):
+        torch.utils.data.get_worker_info().dataset.file = X
+
+    assert as_data(DataLoader(Opened(), 16, num_workers=1, worker_init_fn=open_file)).rows == 100

@@ -18,7 +18,8 @@ def test_label_scores_match_scikit_learn():
     p = Predictive.from_logits(logits)
     probs = p.probs.numpy()
     assert metrics.nll(p, y) == pytest.approx(reference.log_loss(y, probs))
-    assert metrics.brier(p, y) == pytest.approx(reference.brier_score_loss(y, probs))
+    each = [reference.brier_score_loss(y == k, column) for k, column in enumerate(probs.T)]
+    assert metrics.brier(p, y) == pytest.approx(sum(each))
     assert metrics.accuracy(p, y) == reference.accuracy_score(y, logits.argmax(1))
     binary = Predictive.from_logits(logits[:, 0])
     expected = reference.brier_score_loss(y % 2, binary.mean.numpy())

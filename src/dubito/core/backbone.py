@@ -1,20 +1,19 @@
 """Running a fixed backbone once, where only a head after it is uncertain.
 
-The backbone's outputs become inputs of the form {HEAD_INPUT: tensor}. `Network` takes those in
+The backbone's outputs become inputs that also say where the head is. `Network` takes those in
 place of the real ones, so a method or a posterior need not know which it has been given.
 """
 
+import json
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dubito.core.data import Data, TensorData
-from dubito.core.inputs import Inputs, count_rows, take_rows
-from dubito.core.network import HEAD_INPUT, Network
+from dubito.core.data import Batch, Data, TensorData
+from dubito.core.inputs import Inputs, count_rows, input_form, take_rows
+from dubito.core.network import HEAD, Network
 from dubito.core.progress import progress_bar
 from dubito.core.randomness import borrowed_global_state
 from dubito.core.tracing import RESHAPES
@@ -22,34 +21,24 @@ from dubito.core.tracing import RESHAPES
 _MOST_BYTES = 2**31  # of the backbone's outputs, for all rows
 
 
-@dataclass(frozen=True)
-class Head:
-    entry: nn.Module  # whose input is the backbone's output
-    module: nn.Module  # all that runs from there
-    shape: tuple[int, ...] | None = None  # that the network then gives to a row's outputs
-
-    def __call__(self, features: Tensor) -> Tensor:
-        outputs = self.module(features)
-        return outputs if self.shape is None else outputs.reshape(-1, *self.shape)
-
-
 def head_inputs(network: Network, x: Inputs, rows: int = 0) -> Inputs | None:
     """What the head reads of x. None if there is no head, or if that is too much to hold for
     `rows` rows in all."""
-    if isinstance(x, dict) and HEAD_INPUT in x:
+    if isinstance(x, dict) and HEAD in x:
         return None
     with torch.no_grad(), network.bound():
-        if network.shared.head is None:
-            network.shared.head = _find(network, x) or False
-        if not (head := network.shared.head):
+        # An optional argument, or a sequence's length, may change what follows the backbone.
+        if (form := input_form(x)) not in network.shared.heads:
+            network.shared.heads[form] = _find(network, x)
+        if (found := network.shared.heads[form]) is None:
             return None
-        parts, size = [], network.block_rows(x)
+        (entry, head), size, parts = found, network.block_rows(x), []
         for first in range(0, count_rows(x), size):
-            part = _features(network, head.entry, take_rows(x, slice(first, first + size)))
+            part = _features(network, entry, take_rows(x, slice(first, first + size)))
             if part is None or part[0].nbytes * max(rows, count_rows(x)) > _MOST_BYTES:
                 return None
             parts.append(part)
-    return {HEAD_INPUT: torch.cat(parts)}
+    return {HEAD: head, "features": parts[0] if len(parts) == 1 else torch.cat(parts)}
 
 
 def after_backbone(network: Network, data: Data, progress: bool | None) -> Data | None:
@@ -58,7 +47,7 @@ def after_backbone(network: Network, data: Data, progress: bool | None) -> Data 
     few = take_rows(data.sample[0].x, slice(2))
     if head_inputs(network, few, data.rows) is None or not data.repeats():
         return None
-    columns: list[tuple[Any, ...]] = []
+    parts = []
     with (
         progress_bar("Backbone", data.rows, progress) as advance,
         borrowed_global_state(0, network.device),  # a loader draws from it
@@ -66,18 +55,16 @@ def after_backbone(network: Network, data: Data, progress: bool | None) -> Data 
         for batch in data.batches(network.block_rows(few)):
             if (x := head_inputs(network, batch.x, data.rows)) is None:
                 return None
-            columns.append((x[HEAD_INPUT], batch.y.to(network.device), batch.weights))
-            if any(columns[0][k].shape[1:] != columns[-1][k].shape[1:] for k in (0, 1)):
+            parts.append(Batch(x, batch.y.to(network.device), batch.weights))
+            if parts[-1].form != parts[0].form:
                 return None  # sequences, padded batch by batch
             advance(batch.rows)
-    x, y, weights = (None if c[0] is None else torch.cat(c) for c in zip(*columns, strict=True))
-    assert y is not None
-    return TensorData({HEAD_INPUT: x}, y, weights, data.batch_size)
+    return TensorData.joined(parts, data.batch_size)
 
 
-def _find(network: Network, x: Inputs) -> Head | None:
+def _find(network: Network, x: Inputs) -> tuple[nn.Module, str] | None:
     """The innermost submodule, or end of a `Sequential`, that does all that the network does from
-    its first uncertain weight on."""
+    its first uncertain weight on: its first layer, and its description."""
     x, uncertain = take_rows(x, torch.arange(2) % count_rows(x)), {w.name for w in network.layout}
     fixed = {name for name, _ in network.module.named_parameters()} - uncertain
     calls = network.trace(x).calls
@@ -86,35 +73,37 @@ def _find(network: Network, x: Inputs) -> Head | None:
         return None
     wanted = [(call.name, call.weights) for call in calls[first:] if call.name not in RESHAPES]
     outputs = network.call(x)
-    for entry, module in _candidates(network):
+    for entry, path, start in _candidates(network):
         if (features := _features(network, entry, x)) is None:
             continue
-        given = network.prepare({HEAD_INPUT: features.clone()})
-        own = module(given[HEAD_INPUT]) if torch.equal(given[HEAD_INPUT], features) else None
+        given = network.prepare({HEAD: json.dumps([path, start, None]), "features": features})
+        own = network.run_head(given) if given["features"].dtype == features.dtype else None
         if not isinstance(own, Tensor) or not torch.equal(own.flatten(), outputs.flatten()):
             continue
-        head = Head(entry, module, None if own.shape == outputs.shape else outputs.shape[1:])
-        network.shared.head = head
+        if own.shape != outputs.shape:
+            given[HEAD] = json.dumps([path, start, outputs.shape[1:]])
         alone = network.trace(given)
         seen = [(call.name, call.weights) for call in alone.calls if call.name not in RESHAPES]
         # Equal values are not enough: a clamp after the head may do nothing to these rows.
-        same = seen[-len(wanted) :] == wanted and torch.equal(given[HEAD_INPUT], features)
-        return head if same and 2 * alone.total <= network.trace(x).total else None
+        if seen[-len(wanted) :] == wanted and 2 * alone.total <= network.trace(x).total:
+            return entry, given[HEAD]
     return None
 
 
-def _candidates(network: Network) -> Iterator[tuple[nn.Module, nn.Module]]:
+def _candidates(network: Network) -> Iterator[tuple[nn.Module, str, int | None]]:
+    """Each with the layer that runs first, and where that is in a `Sequential`."""
     paths = [name.split(".") for weight in network.layout for name in weight.names]
     owners = zip(*(path[:-1] for path in paths), strict=False)
     common = [names[0] for names in takewhile(lambda names: len(set(names)) == 1, owners)]
     for depth in range(len(common), -1, -1):
-        module = network.module.get_submodule(".".join(common[:depth]))
+        module = network.module.get_submodule(path := ".".join(common[:depth]))
         if type(module).forward is nn.Sequential.forward:
-            children, names = list(module._modules), {path[depth] for path in paths}
-            tail = list(module)[min(map(children.index, names), default=0) :]  # type: ignore[call-overload]
-            yield tail[0], nn.Sequential(*tail)
+            children, names = list(module._modules), {each[depth] for each in paths}
+            if names.issubset(children):
+                start = min(map(children.index, names))
+                yield module.get_submodule(children[start]), path, start
         elif depth:
-            yield module, module
+            yield module, path, None
 
 
 def _features(network: Network, entry: nn.Module, x: Inputs) -> Tensor | None:

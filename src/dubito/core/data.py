@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Real
@@ -27,6 +27,7 @@ from dubito.core.inputs import (
     as_tensor,
     check_finite,
     count_rows,
+    input_form,
     map_inputs,
     row_tensors,
     take_rows,
@@ -64,6 +65,11 @@ class Batch:
     @property
     def rows(self) -> int:
         return len(self.index) if isinstance(self.index, Tensor) else len(self.y)
+
+    @property
+    def form(self) -> Hashable:
+        """Batches of one form can be joined."""
+        return input_form((self.x, self.y))
 
     def take(self, index: Tensor | slice) -> "Batch":
         return Batch(self.x, self.y, self.weights, index)
@@ -119,6 +125,13 @@ class TensorData(Data):
         chosen = torch.randperm(self.rows, generator=stream(0, "sample"))[:SAMPLE_ROWS]
         self.sample = [self.whole.take(part) for part in chosen.split(batch_size or SAMPLE_ROWS)]
 
+    @classmethod
+    def joined(cls, parts: Sequence[Batch], batch_size: int | None) -> "TensorData":
+        each = (row_tensors((*row_tensors(part.x), part.y, part.weights)) for part in parts)
+        columns = map(torch.cat, zip(*each, strict=True))
+        x = map_inputs(lambda _: next(columns), parts[0].x)
+        return cls(x, next(columns), next(columns, None), batch_size)
+
     def batches(self, size: int, shuffle: int | None = None) -> Iterator[Batch]:
         if size >= self.rows:
             return iter([self.whole])
@@ -165,12 +178,8 @@ class LoadedData(Data):
     def in_memory(self) -> TensorData | None:
         """The first pass as tensors, if it is small and later passes would give the same rows."""
         kept, self._kept = self._kept, []
-        forms = {repr((map_inputs(_form, batch.x), _form(batch.y))) for batch in kept}
-        if len(forms) != 1 or not self.repeats():
-            return None
-        columns = map(torch.cat, zip(*(row_tensors(batch.x) for batch in kept), strict=True))
-        x = map_inputs(lambda _: next(columns), kept[0].x)
-        return TensorData(x, self.targets, batch_size=self.batch_size)
+        alike = len({batch.form for batch in kept}) == 1
+        return TensorData.joined(kept, self.batch_size) if alike and self.repeats() else None
 
     def batches(self, size: int, shuffle: int | None = None) -> Iterator[Batch]:
         source: Any = self.source
@@ -193,12 +202,16 @@ class LoadedData(Data):
             return isinstance(rows, list)  # of batches
         if not hasattr(rows, "__getitem__") or isinstance(rows, IterableDataset):
             return False
-        if loader is not None and not _reads_each_row_once(loader):
+        # A worker's set-up may look for the loader's own data set, and not a part of it.
+        if loader is not None and (loader.worker_init_fn or not _reads_each_row_once(loader)):
             return False
-        collate, count = loader.collate_fn if loader else default_collate, min(64, self.rows)
+        few = Subset(
+            rows, torch.linspace(0, self.rows - 1, 64, dtype=torch.float64).long().unique().tolist()
+        )
+        probe = DataLoader(few, 64) if loader is None else _loader_like(loader, few)
         with borrowed_global_state(0, _CPU):
-            reads = [_checked(collate([rows[i] for i in range(count)]), self.name) for _ in "12"]
-        first, second = ([*row_tensors(x), y] for x, y in reads)
+            reads = [[_checked(item, self.name) for item in probe] for _ in range(2)]
+        first, second = ([t for x, y in read for t in (*row_tensors(x), y)] for read in reads)
         return all(map(torch.equal, first, second))
 
     def count_batches(self, size: int) -> int:
@@ -269,10 +282,6 @@ def _drawn_in_private(loader: Iterable[Any]) -> Iterator[Any]:
     """A DataLoader takes a seed from the global generator, even when it does not shuffle."""
     with borrowed_global_state(0, _CPU):
         yield from loader
-
-
-def _form(tensor: Tensor) -> object:
-    return tensor.shape[1:], tensor.dtype
 
 
 def _leaves(value: Any) -> Iterator[Any]:

@@ -18,6 +18,10 @@ def _random(generator: torch.Generator, *shape: int) -> nn.Parameter:
     return nn.Parameter(torch.randn(shape, generator=generator) / math.sqrt(max(1, shape[-1])))
 
 
+def _tanh(values: Tensor) -> Tensor:
+    return 2 * torch.sigmoid(2 * values) - 1  # several times quicker than MKL's
+
+
 @final
 class Planar(nn.Module):
     """z + u tanh(w·z + b), with w·u kept above -1 (Rezende and Mohamed 2015, appendix A.1)."""
@@ -82,9 +86,9 @@ class Coupling(nn.Module):
         self.outer_bias = nn.Parameter(torch.zeros(2 * size))
 
     def _terms(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        hidden = functional.linear(z * ~self.moved, self.inner_weight, self.inner_bias).tanh()
+        hidden = _tanh(functional.linear(z * ~self.moved, self.inner_weight, self.inner_bias))
         shift, raw = functional.linear(hidden, self.outer_weight, self.outer_bias).chunk(2, -1)
-        return shift * self.moved, self.limit * torch.tanh(raw / self.limit) * self.moved
+        return shift * self.moved, self.limit * _tanh(raw / self.limit) * self.moved
 
     def forward(self, z: Tensor) -> tuple[Tensor, Tensor]:
         shift, log_scale = self._terms(z)

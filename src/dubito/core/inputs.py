@@ -1,7 +1,7 @@
 """A network's inputs: a tensor, a tuple of positional arguments or a mapping of keywords."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -77,6 +77,15 @@ def map_inputs(function: Callable[[Tensor], Any], x: Inputs) -> Inputs:
     if isinstance(x, tuple):
         return tuple(map_inputs(function, value) for value in x)
     return function(x) if isinstance(x, Tensor) and x.ndim else x
+
+
+def input_form(x: Inputs) -> Hashable:
+    """All about some inputs but their number of rows and the values of their tensors."""
+    if isinstance(x, dict):
+        return tuple((name, input_form(value)) for name, value in x.items())
+    if isinstance(x, tuple):
+        return tuple(map(input_form, x))
+    return (x.shape[1:], x.is_floating_point()) if isinstance(x, Tensor) else x
 
 
 def count_rows(x: Inputs) -> int:

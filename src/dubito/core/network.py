@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import json
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from dubito.core.copying import private_copy, unwrapped
 from dubito.core.dense import dense_draws
 from dubito.core.fingerprint import check_fingerprint, fingerprint
-from dubito.core.inputs import Inputs, count_rows, map_inputs, row_tensors, take_rows
+from dubito.core.inputs import Inputs, count_rows, input_form, map_inputs, row_tensors, take_rows
 from dubito.core.predictive import BLOCK_VALUES
 from dubito.core.randomness import borrowed_global_state
 from dubito.core.shelf import keep_freed_memory
@@ -24,7 +25,7 @@ from dubito.core.tracing import Call, Trace, trace
 from dubito.core.weights import Uncertain, Weight, lay_out, select
 from dubito.fused.spec import Layer
 
-HEAD_INPUT = "head input"  # see `backbone.py`; no module has such a keyword
+HEAD = "the head"  # see `backbone.py`; no module has such a keyword
 
 Statistics = Mapping[str, Tensor]  # buffers that training moves, such as batch norm's
 
@@ -42,7 +43,7 @@ class _Shared:
     lock: Any = dataclasses.field(default_factory=threading.RLock)
     training: bool | None = None
     vmap_works: bool = True
-    head: Any = None  # False once none has been found
+    heads: dict[Any, Any] = dataclasses.field(default_factory=dict)  # by the form of the inputs
     traces: dict[Any, Trace] = dataclasses.field(default_factory=dict)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -188,8 +189,8 @@ class Network:
         return output.to(self.dtype)
 
     def _forward(self, x: Inputs) -> Tensor:
-        if isinstance(x, dict) and HEAD_INPUT in x:
-            return self.shared.head(x[HEAD_INPUT])
+        if isinstance(x, dict) and HEAD in x:
+            return self.run_head(x)
         if isinstance(x, dict):
             result = self.module(**x)
         else:
@@ -208,10 +209,18 @@ class Network:
             )
         return output
 
+    def run_head(self, x: Inputs) -> Any:
+        """For the inputs that `backbone.head_inputs` gives."""
+        path, start, shape = json.loads(x[HEAD])
+        module: Any = self.module.get_submodule(path)
+        values = x["features"].clone()  # a layer may work in place
+        for layer in [module] if start is None else list(module)[start:]:
+            values = layer(values)
+        return values if shape is None else values.reshape(-1, *shape)
+
     def trace(self, x: Inputs, training: bool = False) -> Trace:
         """What the module computes on inputs like these."""
-        shapes = ((tensor.shape[1:], tensor.is_floating_point()) for tensor in row_tensors(x))
-        key = (training, tuple(x) if isinstance(x, dict) else type(x), *shapes)
+        key = training, input_form(x)
         if key not in self.shared.traces:
             example = self.prepare(take_rows(x, torch.arange(2) % count_rows(x)))
             with (

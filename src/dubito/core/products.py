@@ -18,7 +18,7 @@ _LEAST_WORK = 2**22  # multiplications, below which the call costs more than it 
 
 def suits_onednn(x: Tensor, weight: Tensor) -> bool:
     wide = _WIDE_VECTORS and x.ndim == 2 and len(x) * weight.numel() >= _LEAST_WORK
-    wide = wide and torch.backends.mkldnn.enabled
+    wide = wide and bool(torch.backends.mkldnn.enabled)
     return wide and x.is_cpu and x.dtype == weight.dtype == torch.float32
 
 

@@ -12,7 +12,17 @@ from dubito.core.inputs import Inputs, count_rows, row_tensors
 from dubito.fused.spec import Activation, Layer
 
 _QUERIES = {"__get__", "size", "dim", "len", "numel", "is_floating_point", "is_contiguous"}
-RESHAPES = {"view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous", "float", "to"}
+RESHAPES = {
+    "view",
+    "reshape",
+    "flatten",
+    "squeeze",
+    "unsqueeze",
+    "contiguous",
+    "float",
+    "to",
+    "clone",
+}
 _DEFAULT_OPTIONS: dict[str, Any] = {"approximate": "none", "alpha": 1, "beta": 1, "threshold": 20}
 
 

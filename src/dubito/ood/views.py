@@ -43,6 +43,8 @@ class Views:
                 f"Got {len(inputs)} floating-point inputs, but the held-out rows had "
                 f"{len(self.shapes)}. Give inputs of the same kinds as when calibrating."
             )
+        if isinstance(x, dict) and "attention_mask" in x:  # features are averaged under it
+            shortened = shortened | {"attention_mask": x["attention_mask"]}
         # The network goes first, since it says best what is wrong with an input.
         features = [] if self._network is None else [self._features(self._network, shortened)]
         device = (features or inputs)[0].device

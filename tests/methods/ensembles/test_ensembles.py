@@ -68,7 +68,7 @@ def test_bagging_takes_data_sets_and_loaders():
         assert bag.rows == 200
         assert 105 < len(bag.targets.unique()) < 145  # 1 - 1/e of them
     with pytest.raises(ValueError, match="Give tensors"):
-        resampled(as_data(list(DataLoader(rows, 50))), torch.Generator())
+        resampled(as_data(DataLoader(rows, 50, sampler=range(100))), torch.Generator())
 
 
 def test_anchored_members_are_exact_draws_for_a_linear_model(regression):
