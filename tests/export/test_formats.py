@@ -315,4 +315,16 @@ def test_bad_arguments(tmp_path):
 def test_without_the_extra_the_error_says_what_to_install():
     code = "import sys, dubito; sys.modules['onnxruntime'] = None; dubito.export.to_onnx(0, 0, 'a')"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert 'pip install "dubito[onnx]"' in result.stderr
+    assert 'pip install ".[onnx]"' in result.stderr
+
+
+def test_a_tiny_constant_that_guards_a_division_is_kept(tmp_path):
+    class Shares(nn.Linear):
+        def forward(self, x):
+            return super().forward(x / (x.sum(1, keepdim=True) + 1e-8))
+
+    x = torch.rand(40, 4, generator=torch.Generator().manual_seed(0))
+    posterior = dubito.fit(
+        Shares(4, 1), (x, x[:, 0]), likelihoods.Gaussian(), methods.MAP(epochs=3)
+    )
+    assert_predicts(exported("onnx", posterior, x[:8], tmp_path), posterior, 0 * x)

@@ -79,7 +79,7 @@ def to_onnx(
         from dubito.export import onnx_file
     except ModuleNotFoundError as error:
         raise UnavailableError(
-            f'ONNX export needs {error.name}. Run `pip install "dubito[onnx]"`.'
+            f'ONNX export needs {error.name}. In dubito\'s folder, run `pip install ".[onnx]"`.'
         ) from error
     with replacing(path) as temporary:
         prediction = Prediction.of(posterior, example, outputs, level, draws)

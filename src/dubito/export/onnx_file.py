@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import onnxruntime
-import onnxscript  # noqa: F401  (so that its absence is found before the work)
+import onnxscript.optimizer
 import torch
 from torch import Tensor, nn
 
@@ -45,13 +45,17 @@ def write(program: torch.export.ExportedProgram, prediction: Prediction, path: P
                 input_names=list(prediction.tensors),
                 output_names=list(prediction.outputs),
                 verbose=False,
+                optimize=False,  # its rewrites take `+ 1e-8` for `+ 0`, and drop it
             )
+            assert converted is not None
+            onnxscript.optimizer.inline(converted.model)
+            onnxscript.optimizer.fold_constants(converted.model)
+            onnxscript.optimizer.remove_unused_nodes(converted.model)
     except torch.onnx.OnnxExporterError as error:
         reason = str(_first_cause(error)).partition(". ")[0]
         raise UnavailableError(
             f"ONNX cannot express the prediction: {reason}. {_INSTEAD}"
         ) from error
-    assert converted is not None
     graph = converted.model.graph
     for value in (*graph.inputs, *graph.outputs):
         assert value.shape is not None
