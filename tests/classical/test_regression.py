@@ -129,3 +129,22 @@ def test_inputs_in_unlike_units_reach_the_highest_peak_of_the_evidence():
     scan = (BayesianLinearRegression(10.0**k).fit(x, y).log_evidence() for k in range(-9, 9))
     assert model.log_evidence() >= max(scan)
     assert model.score(x, y) > 0.9
+
+
+def test_rows_taken_in_several_blocks_give_the_least_squares_line():
+    x, y = problem(2500)
+    model = BayesianLinearRegression(1e-12, 0.5).fit(x, y)
+    expected = np.linalg.lstsq(np.c_[x, np.ones(len(x))], y)[0]
+    assert_allclose([*model.coef_, model.intercept_], expected, atol=1e-10)
+
+
+@pytest.mark.parametrize("shared", [0, 3])
+def test_leaps_reach_the_peak_of_the_plain_updates_in_fewer_steps(shared, monkeypatch):
+    x, y = problem(300, 20)
+    x += shared * np.random.default_rng(1).normal(size=(300, 1))
+    quick = BayesianLinearRegression(relevance=True).fit(x, y)
+    monkeypatch.setattr("dubito.classical.regression_evidence._NEAR", -np.inf)
+    plain = BayesianLinearRegression(relevance=True).fit(x, y)
+    assert quick.log_evidence() == pytest.approx(plain.log_evidence(), abs=1e-3)
+    assert_allclose(quick.coef_, plain.coef_, atol=1e-3)
+    assert quick.convergence_.n_iter < plain.convergence_.n_iter / 2

@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self, final
 
 import numpy as np
+from scipy.linalg import lapack
 from sklearn.base import RegressorMixin
 
 from dubito.classical import em
@@ -117,9 +118,8 @@ class BayesianLinearRegression(RegressorMixin, Estimator):
         if width > MOST_INPUTS:
             raise ValueError(f"x has {width} columns, and the limit is {MOST_INPUTS}.")
         # The triangle of a QR holds all that matters of the rows, without squaring their condition.
-        joined = np.c_[np.ones(len(inputs)), inputs, targets]
         fresh = triangle is None
-        triangle = np.linalg.qr(joined if triangle is None else np.vstack([triangle, joined]), "r")
+        triangle = _extended(np.empty((0, width + 2)) if fresh else triangle, inputs, targets)
         rows, first = rows + len(inputs), int(self.fit_intercept)
         # Integrating out the intercept centres the data, and uses up one row.
         reduced = triangle[first:, 1:] if rows > first else np.zeros((1, width + 1))
@@ -162,6 +162,21 @@ class BayesianLinearRegression(RegressorMixin, Estimator):
         if design.rows > _ROWS_AN_INPUT * width:
             return em.best_of([search.climb(variances, every)])
         return em.best_of([search.sparingly(variances)])
+
+
+def _extended(triangle: Array, inputs: Array, targets: Array) -> Array:
+    """The triangle with the rows [1, inputs, targets] added, a block that stays in cache at a time.
+    On narrow blocks LAPACK's recursive QR is several times quicker than its usual one."""
+    width = triangle.shape[1]
+    size = max(1024, 8 * width)
+    for first in range(0, len(inputs), size):
+        old, span = len(triangle), slice(first, first + size)
+        block = np.empty((old + len(inputs[span]), width), order="F")
+        block[:old], new = triangle, block[old:]
+        new[:, 0], new[:, 1:-1], new[:, -1] = 1, inputs[span], targets[span]
+        panel = min(*block.shape, max(8, width // 16))
+        triangle = np.triu(lapack.dgeqrt(panel, block, overwrite_a=1)[0][:width])
+    return triangle
 
 
 def _targets(y: Any) -> Array:

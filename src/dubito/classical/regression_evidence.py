@@ -9,6 +9,9 @@ import numpy as np
 from dubito.classical import em
 from dubito.classical.arrays import Array
 
+_NEAR = 1.0  # nats: once a step gains less, the climb has chosen its peak and may leap
+_STRIDE = 30.0  # the largest factor by which a leap changes a variance
+
 
 class Solution(NamedTuple):
     variances: Array  # of the prior, for each input
@@ -19,6 +22,12 @@ class Solution(NamedTuple):
     misfit: float  # the sum of squared residuals
     basis: Array  # rows along which the scaled weights are independent
     left: Array  # the share of the prior variance that remains along each
+
+    def scores(self) -> tuple[Array, Array]:
+        """`determined`, kept inside (0, 1), and the squared z-score of each weight given the
+        others (Tipping and Faul 2003)."""
+        used = self.determined.clip(1e-300, 1 - 1e-15)
+        return used, self.mean**2 / (self.variances * used * (1 - used)).clip(1e-300)
 
 
 class Design:
@@ -36,7 +45,7 @@ class Design:
             self._svd = np.linalg.svd(self.x * np.sqrt(self._shape), full_matrices=False)
         directions, singular, basis = self._svd
         along, signal = directions.T @ self.y, size * singular**2
-        outside = np.sum((self.y - directions @ along) ** 2)
+        outside = np.square(self.y - directions @ along).sum()
         left = noise / (signal + noise)
         log_evidence = -0.5 * (
             self.rows * math.log(2 * math.pi * noise)
@@ -45,7 +54,7 @@ class Design:
         )
         mean = np.sqrt(variances * size) * (singular * along / (signal + noise) @ basis)
         determined = signal / (signal + noise) @ basis**2
-        misfit = outside + np.sum((left * along) ** 2)
+        misfit = outside + np.square(left * along).sum()
         return Solution(variances, noise, log_evidence, mean, determined, misfit, basis, left)
 
 
@@ -65,13 +74,22 @@ class Search:
 
         def step(now: Solution) -> tuple[float, Callable[[], Solution]]:
             def update() -> Solution:
+                nonlocal near
                 bold = self._propose(now, variances, own, bold=True)
-                if self._objective(bold) >= self._objective(now):
-                    return bold
-                return self._propose(now, variances, own, bold=False)
+                if near and own is not None and own.any():
+                    leap = self.design.solve(_leap(now, bold[0], own), bold[1])
+                    if self._objective(leap) >= height + self.tol * self.rows:
+                        return leap
+                new = self.design.solve(*bold)
+                if not self._objective(new) >= height:
+                    new = self.design.solve(*self._propose(now, variances, own, bold=False))
+                near = self._objective(new) < height + _NEAR
+                return new
 
-            return self._objective(now), update
+            height = self._objective(now)
+            return height, update
 
+        near = False
         noise = self.noise_std**2 if self.noise_std else self.total / 10
         start = self.design.solve(variances, noise)
         return em.climb(step, start, self.max_iter, self.tol, self.rows)
@@ -84,10 +102,7 @@ class Search:
         run = best = self.climb(variances, own)
         record, misses = run[1].objective, 0
         while misses < 3 and not own.all():  # Several inputs may stand out only together.
-            now = run[0]
-            used = now.determined.clip(1e-300, 1 - 1e-15)
-            # The squared z-score of each weight given the others (Tipping and Faul 2003).
-            scores = now.mean**2 / (now.variances * used * (1 - used)).clip(1e-300)
+            used, scores = run[0].scores()
             peaks = scores.clip(1) - 1 - np.log(scores.clip(1))
             gains = np.where(own, -np.inf, (peaks - np.log1p(-used) - scores * used) / 2)
             own = own | (gains > price)
@@ -102,7 +117,9 @@ class Search:
         penalty = math.log(now.noise) + self.total / 10 / now.noise
         return now.log_evidence - self.imagined * penalty / 2
 
-    def _propose(self, now: Solution, start: Array, own: Array | None, bold: bool) -> Solution:
+    def _propose(
+        self, now: Solution, start: Array, own: Array | None, bold: bool
+    ) -> tuple[Array, float]:
         """MacKay's update is quick, and EM's is sure not to lower the evidence."""
         variances, noise, used = now.variances, now.noise, now.determined
         if own is not None and used.any():
@@ -119,4 +136,12 @@ class Search:
             free = max(count - used.sum(), 1e-12)
             noise = misfit / free if bold else (misfit + noise * used.sum()) / count
             noise = max(noise, 1e-14 * self.total)  # An exact fit has no best noise.
-        return self.design.solve(variances, noise)
+        return variances, noise
+
+
+def _leap(now: Solution, variances: Array, own: Array) -> Array:
+    """Each of `own` goes to where the evidence peaks if the others stay, which MacKay's update
+    takes hundreds of steps to reach for a weak input. None drops to zero, so any can return."""
+    used, scores = now.scores()
+    factors = ((scores - 1) * (1 - used)).clip(used / _STRIDE, used * _STRIDE) / used
+    return np.where(own & (used < 0.5), now.variances * factors, variances)
