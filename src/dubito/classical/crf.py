@@ -90,8 +90,7 @@ class ChainCRF(Estimator):
     def predict(self, x: Any, lengths: Any = None) -> list[list[Any]]:
         """The most probable labels of each sequence. Unseen features are ignored."""
         field, chain = self._field(x, lengths)
-        path = chain.viterbi()[1]
-        return [each.tolist() for each in field.data.split(self.classes_[path])]
+        return field.data.split(self.classes_[chain.viterbi()[1]].tolist())
 
     def predict_proba(self, x: Any, lengths: Any = None) -> list[Array]:
         """Each sequence's marginals (tokens, labels), whose columns follow `classes_`."""
@@ -130,7 +129,7 @@ class ChainCRF(Estimator):
     def _field(self, x: Any, lengths: Any) -> tuple["_Field", Chain]:
         self._require_fit("weights_")
         data, features = crf_features.tokens(x, lengths, self.features_), len(self.offsets_) - 1
-        if (data.names is None) != (self.features_ is None) or data.matrix.shape[1] != features:
+        if (data.names is None) != (self.features_ is None) or data.shape[1] != features:
             fitted = f"{features} columns" if self.features_ is None else "named features"
             raise ValueError(f"The model was fitted on {fitted}. Give features of the same form.")
         # Views, since a copy of a large model would cost more than labelling one sentence.
@@ -145,7 +144,7 @@ class _Field:
 
     def __init__(self, data: Tokens, offsets: Array, labels: Array, count: int) -> None:
         self.data, self.offsets, self.labels, self.count = data, offsets, labels, count
-        self.arrays, self.bounds = data.arrays(), data.bounds
+        self.arrays, self.bounds = data.arrays, data.bounds
         self.rows = np.arange(self.bounds[-1])
         self.scratch = Scratch()
         self.table = self.scratch.array("table", len(self.rows), count)

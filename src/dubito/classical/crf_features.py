@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from itertools import chain, count, repeat
+from itertools import accumulate, chain, count, pairwise, repeat
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -14,43 +14,46 @@ from dubito.classical.sequences import boundaries
 
 
 class Tokens(NamedTuple):
-    matrix: Any  # (tokens, features), in compressed rows
-    sizes: Array  # of every sequence, the empty ones too
+    """A matrix in compressed rows. SciPy's takes longer to build than a sentence to label."""
+
+    arrays: tuple[Array, Array, Array]  # starts, columns and values, as `crf_loops` reads them
+    shape: tuple[int, int]  # (tokens, features)
+    sizes: list[int]  # of every sequence, the empty ones too
     names: dict[Any, int] | None  # the column of each named feature
 
     @property
+    def matrix(self) -> Any:
+        starts, columns, values = self.arrays
+        return sparse.csr_array((values, columns, starts), self.shape, copy=True)
+
+    @property
     def bounds(self) -> Array:
-        return boundaries(self.sizes[self.sizes > 0], self.matrix.shape[0])
+        return np.array([0, *accumulate(filter(None, self.sizes))])
 
-    def arrays(self) -> tuple[Array, Array, Array]:
-        matrix = self.matrix
-        return matrix.indptr.astype(np.uint64), matrix.indices.astype(np.uint32), matrix.data
-
-    def split(self, rows: Array) -> list[Array]:
-        return np.split(rows, self.sizes.cumsum()[:-1])
+    def split(self, rows: Any) -> list[Any]:
+        return [rows[start:stop] for start, stop in pairwise(accumulate(self.sizes, initial=0))]
 
 
 def tokens(x: Any, lengths: Any, names: dict[Any, int] | None = None) -> Tokens:
     """From sequences of tokens with named features, from a list of matrices, or from one matrix
     and `lengths`. With `names`, features outside it are dropped."""
     if sparse.issparse(x) or getattr(x, "ndim", 0) == 2:
-        matrix, found = _matrix(x), None
-        sizes = np.diff(boundaries(lengths, matrix.shape[0]))
+        matrix = _matrix(x)
+        data = _numbered(matrix, np.diff(boundaries(lengths, matrix.shape[0])).tolist())
     else:
         if lengths is not None:
             raise ValueError("`lengths` goes with one matrix, and not with a list of sequences.")
         x = list(x)
         if x and (sparse.issparse(x[0]) or getattr(x[0], "ndim", 0) == 2):
-            matrix, found = sparse.vstack([_matrix(each) for each in x], "csr"), None
-            sizes = np.array([each.shape[0] for each in x])
+            matrix = sparse.vstack([_matrix(each) for each in x], "csr")
+            data = _numbered(matrix, [each.shape[0] for each in x])
         else:
-            matrix, found = _named(list(chain.from_iterable(x)), names)
-            sizes = np.array([len(each) for each in x], int)
-    if not matrix.shape[0]:
+            data = _named(x, names)
+    if not data.shape[0]:
         raise ValueError("There are no tokens. Give a list of sequences, each a list of tokens.")
-    if not np.isfinite(matrix.data).all():
+    if not np.isfinite(data.arrays[2]).all():
         raise ValueError("A feature's value is NaN or infinite. Leave that feature out.")
-    return Tokens(matrix, sizes, found)
+    return data
 
 
 def _matrix(value: Any) -> Any:
@@ -59,7 +62,13 @@ def _matrix(value: Any) -> Any:
     )
 
 
-def _named(items: list[Any], names: dict[Any, int] | None) -> tuple[Any, dict[Any, int]]:
+def _numbered(matrix: Any, sizes: list[int]) -> Tokens:
+    arrays = matrix.indptr.astype(np.uint64), matrix.indices.astype(np.uint32), matrix.data
+    return Tokens(arrays, matrix.shape, sizes, None)
+
+
+def _named(x: list[Any], names: dict[Any, int] | None) -> Tokens:
+    items = list(chain.from_iterable(x))
     kinds = set(map(type, items))
     if any(issubclass(kind, str | bytes) or not issubclass(kind, Iterable) for kind in kinds):
         raise TypeError(
@@ -68,7 +77,7 @@ def _named(items: list[Any], names: dict[Any, int] | None) -> tuple[Any, dict[An
         )
     if valued := any(issubclass(kind, Mapping) for kind in kinds):
         items = [_valued(item) for item in items]
-    starts = np.concatenate([[0], np.fromiter(map(len, items), np.int64).cumsum()])
+    starts = np.fromiter(accumulate(map(len, items), initial=0), np.uint64, len(items) + 1)
     values = np.ones(starts[-1])
     if valued:
         values = np.fromiter(chain.from_iterable(map(dict.values, items)), float, len(values))
@@ -83,11 +92,11 @@ def _named(items: list[Any], names: dict[Any, int] | None) -> tuple[Any, dict[An
             )
     else:
         columns = np.fromiter(map(names.get, features, repeat(-1)), np.int64, len(values))
-        values[columns < 0] = 0
-    shape = (len(items), max(len(names), 1))
-    matrix = sparse.csr_array((values, columns.clip(0), starts), shape)
-    matrix.eliminate_zeros()
-    return matrix, names
+        if not (known := columns >= 0).all():
+            starts = np.concatenate([[0], known.cumsum()]).astype(np.uint64)[starts]
+            columns, values = columns[known], values[known]
+    arrays = starts, columns.astype(np.uint32), values
+    return Tokens(arrays, (len(items), max(len(names), 1)), list(map(len, x)), names)
 
 
 def _valued(token: Any) -> dict[str, float]:
@@ -112,13 +121,13 @@ def labels(y: Any, data: Tokens) -> Array:
         sizes = [len(each) for each in y]
         if len(sizes) != len(data.sizes):
             raise ValueError(f"There are {len(data.sizes)} sequences, but labels for {len(sizes)}.")
-        if (wrong := np.flatnonzero(sizes != data.sizes)).size:
+        if (wrong := np.flatnonzero(np.not_equal(sizes, data.sizes))).size:
             s = wrong[0]
             raise ValueError(f"Sequence {s} has {data.sizes[s]} tokens but {sizes[s]} labels.")
         y = list(chain.from_iterable(y))
     flat = np.asarray(y)
-    if flat.shape != (data.matrix.shape[0],):
-        raise ValueError(f"There are {data.matrix.shape[0]} tokens, but {len(flat)} labels.")
+    if flat.shape != (data.shape[0],):
+        raise ValueError(f"There are {data.shape[0]} tokens, but {len(flat)} labels.")
     # Beside text, NumPy would turn a number or NaN into text too.
     mixed = flat.dtype.kind == "U" and not all(issubclass(kind, str) for kind in set(map(type, y)))
     if mixed or flat.dtype.kind == "O" or (flat != flat).any():
