@@ -168,3 +168,15 @@ def test_a_kernel_prints_as_it_is_written():
         "Matern(lengthscale=[1, 2.346], variance=3, smoothness=2.5) * "
         "(Periodic(period=7, lengthscale=1, variance=2).on(1) + Constant(variance=0.5))"
     )
+
+
+@every_kernel
+def test_a_large_matrix_equals_its_parts(kernel):
+    x = points(400)
+    kernel = kernel.started(Sample(x))
+    torch.testing.assert_close(kernel(x), torch.cat([kernel(part, x) for part in x.split(100)]))
+
+
+def test_a_started_kernel_still_refuses_other_columns():
+    with pytest.raises(ValueError, match=r"lengthscale has shape \(5,\)"):
+        kernels.Matern().started(Sample(points(9)))(points(9, 1))

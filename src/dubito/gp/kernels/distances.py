@@ -10,6 +10,7 @@ from torch import Tensor
 Profile = Callable[[Tensor, bool], tuple[Tensor, Tensor | None]]
 
 FAR = 80.0  # exp(-80) is nothing, and products of much smaller numbers are slow denormals
+_CACHED = 2**16  # entries that stay in cache through all the steps of a profile
 
 
 def scaled(x1: Tensor, x2: Tensor, lengthscale: Tensor) -> tuple[Tensor, Tensor]:
@@ -77,7 +78,12 @@ def radial_matrix(
     tensors = (x1.flatten(1), x2.flatten(1), length, variance)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         return _Radial.apply(*tensors, profile, exact)
-    return profile(squared_distances(*scaled(x1, x2, length), exact), False)[0].mul_(variance)
+    squares = squared_distances(*scaled(x1, x2, length), exact)
+    if not squares.is_cpu or squares.numel() <= 2 * _CACHED:
+        return profile(squares, False)[0].mul_(variance)
+    for block in squares.view(-1).split(_CACHED):
+        torch.mul(profile(block, False)[0], variance.view(()), out=block)
+    return squares
 
 
 def bell_profile(squares: Tensor, sloped: bool) -> tuple[Tensor, Tensor | None]:

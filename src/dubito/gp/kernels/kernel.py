@@ -85,7 +85,7 @@ class Kernel(ABC):
                     f"{type(self).__name__}'s {name} has shape {tuple(values[name].shape)}, but "
                     f"these inputs call for {tuple(shape)} or a single number."
                 )
-        return self.holding(**values)
+        return self.holding(**values, _inputs=(sample.x.shape[1:], sample.x.device))
 
     def spectrum(self, x: Tensor, count: int, generator: torch.Generator) -> Spectrum:
         """The random numbers for `count` features of inputs like x."""
@@ -127,7 +127,8 @@ class Kernel(ABC):
                 f"The inputs have the shapes {tuple(first.shape)} and {tuple(second.shape)}. Give "
                 "both the same columns, with the rows first."
             )
-        return self.started(Sample(first)).matrix(first, second)
+        ready = vars(self).get("_inputs") == (first.shape[1:], first.device)  # set by `started`
+        return (self if ready else self.started(Sample(first))).matrix(first, second)
 
     def __add__(self, other: "Kernel | float") -> "Kernel":
         return KernelSum((*_parts(self, KernelSum), *_parts(other, KernelSum)))

@@ -159,16 +159,16 @@ class SpectralMixture(_Cyclic):
 
     def matrix(self, x1: Tensor, x2: Tensor) -> Tensor:
         a, b = scaled(x1, x2, x1.new_ones(()))
+        # cos(u - v) = cos u cos v + sin u sin v, which needs no cosine of a whole matrix.
+        angles = (2 * math.pi * self.frequency[..., None] * x.T for x in (a, b))
+        lefts, rights = (torch.stack([u.cos(), u.sin()], 2) for u in angles)
         total = x1.new_zeros(())
-        for frequency, length, variance in zip(
-            self.frequency, self.coherence, self.variance, strict=True
+        for left, right, length, variance in zip(
+            lefts.mT, rights, self.coherence, self.variance, strict=True
         ):
             part = radial_matrix(a, b, length, variance, bell_profile)
-            # cos(u - v) = cos u cos v + sin u sin v, which needs no cosine of a whole matrix.
-            angles = (2 * math.pi * frequency * x for x in (a, b))
-            left, right = (torch.stack([u.T.cos(), u.T.sin()], 2) for u in angles)
             for first, second in zip(left, right, strict=True):
-                part = part * (first @ second.T)
+                part = part * (first @ second)
             total = total + part
         return total
 

@@ -39,7 +39,7 @@ class Radial(Stationary):
 
     def matrix(self, x1: Tensor, x2: Tensor) -> Tensor:
         squares = squared_distances(*scaled(x1, x2, self.lengthscale))
-        return self.variance * self.profile(squares.clamp_min(1e-100))  # a root has no slope at 0
+        return self.variance * self.profile(squares.clamp_min_(1e-100))  # a root has no slope at 0
 
     def spectrum(self, x: Tensor, count: int, generator: torch.Generator) -> Spectrum:
         """Any hyperparameters of the profile are held at their present values."""
@@ -132,7 +132,14 @@ class RationalQuadratic(Radial):
         return {**super().defaults(sample), "alpha": 2.0}
 
     def profile(self, squares: Tensor) -> Tensor:
-        return (-self.alpha * (squares / (2 * self.alpha)).log1p()).clamp_min(-FAR).exp()
+        logs = (squares * (0.5 / self.alpha)).log1p_().mul_(-self.alpha)
+        return logs.clamp_min_(-FAR).exp_()
+
+    def matrix(self, x1: Tensor, x2: Tensor) -> Tensor:
+        tensors = (x1, x2, self.lengthscale, self.variance)
+        if any(tensor.requires_grad for tensor in (*tensors, self.alpha)):
+            return super().matrix(x1, x2)
+        return radial_matrix(*tensors, lambda squares, _: (self.profile(squares.relu_()), None))
 
     def spectrum(self, x: Tensor, count: int, generator: torch.Generator) -> Spectrum:
         """The mixture's precisions are Gamma(α, α). They are drawn at the present α, and weighted

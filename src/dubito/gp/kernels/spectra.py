@@ -39,7 +39,7 @@ def bell_spectrum(x: Tensor, width: int, count: int, generator: torch.Generator)
 
 def waves(coordinates: Tensor, variance: Tensor, spectrum: Spectrum) -> Tensor:
     frequencies, phases, amplitudes = spectrum
-    return torch.addmm(phases, coordinates, frequencies).cos() * (amplitudes * variance.sqrt())
+    return torch.addmm(phases, coordinates, frequencies).cos_().mul_(amplitudes * variance.sqrt())
 
 
 def bell_mixture(profile: Callable[[Tensor], Tensor], like: Tensor) -> tuple[Tensor, Tensor] | None:
