@@ -139,3 +139,31 @@ def test_bad_input():
         model.log_prob(X.repeat(1, 5) / 2)
     with pytest.raises(ValueError, match=r"2\^30 states"):
         model.log_partition(exact=True)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        RBM,
+        *(
+            pytest.param(k, marks=pytest.mark.slow)
+            for k in (DeepBeliefNetwork, DeepBoltzmannMachine)
+        ),
+    ],
+)
+def test_clusters_that_chains_cannot_leave_keep_their_shares(kind, tmp_path):
+    generator, shares = torch.Generator().manual_seed(0), torch.tensor([0.7, 0.2, 0.1])
+    centers = torch.rand(3, 40, generator=generator) < 0.5
+    x = centers[shares.multinomial(1500, True, generator=generator)]
+    x = x ^ (torch.rand(x.shape, generator=generator) < 0.05)
+    flips = torch.distributions.Bernoulli(0.05).log_prob((x[1000:, None] ^ centers).float())
+    truth = (flips.sum(2) + shares.log()).logsumexp(1).mean()
+    model = kind(hidden=12).fit(x[:1000])
+    assert float(model.log_prob(x[1000:]).mean()) == pytest.approx(float(truth), abs=0.7)
+    samples = model.sample(1000, steps=20)
+    nearest = (samples.bool()[:, None] ^ centers).sum(2).argmin(1)
+    torch.testing.assert_close(nearest.bincount(minlength=3) / 1000, shares, atol=0.1, rtol=0)
+    save(model, tmp_path / "model")
+    assert torch.equal(load(tmp_path / "model").sample(1000, steps=20), samples)
+    model.epochs = 2
+    assert model.fit(X).sample(2, steps=2).shape == (2, 6)

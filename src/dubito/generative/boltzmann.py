@@ -1,5 +1,6 @@
 """What the Boltzmann models share: training by contrast, log Z, samples and a classifier."""
 
+import copy
 import dataclasses
 import math
 from abc import abstractmethod
@@ -46,6 +47,8 @@ class Boltzmann(Generative):
         check_count("tuning_epochs", self.tuning_epochs)
         for size in self._hidden(1) or [0]:
             require_count("Each size in hidden", size)
+        # Hidden states in the model's shares, if its chains cannot move between clusters.
+        self._starts: Tensor | None = None
 
     @abstractmethod
     def _log_unnormalized(self, rows: Tensor) -> Tensor: ...
@@ -93,7 +96,8 @@ class Boltzmann(Generative):
         return values - (self._log_partition or self.log_partition()).value
 
     def sample(self, n: int, seed: int = 0, steps: int | None = None) -> Tensor:
-        """The ends of `n` separate chains, each annealed over `steps` sweeps."""
+        """The ends of `n` separate chains, each annealed over `steps` sweeps. Where `fit` found
+        clusters that chains cannot leave, they start in those instead, in the model's shares."""
         check_count("steps", steps)
         zeros, generator = self._zeros(n, 1), self._stream("sample", seed)
         *lower, top = self.parts.machines
@@ -101,7 +105,11 @@ class Boltzmann(Generative):
         sweeps = steps or halves.usual_steps // 5
 
         def draw(zeros: Tensor) -> Tensor:
-            rows = halves.annealed(len(zeros), sweeps, generator, self.progress)[0]
+            if self._starts is None:
+                rows = halves.annealed(len(zeros), sweeps, generator, self.progress)[0]
+            else:
+                chosen = (len(self._starts) * uniform_like(zeros[:, 0], generator)).long()
+                rows = halves.swept(self._starts[chosen].to(zeros), sweeps, generator)
             for machine in reversed(lower):
                 rows = Bits(machine.field([rows, rows], 0)).sample(generator)
             return rows
@@ -125,6 +133,15 @@ class Boltzmann(Generative):
     def predict(self, x: Any) -> Tensor:
         """Each row's likeliest class."""
         return self.predict_proba(x).argmax(1)
+
+    def saved_state(self) -> dict[str, Any]:
+        return super().saved_state() | ({} if self._starts is None else {"starts": self._starts})
+
+    @classmethod
+    def from_saved_state(cls, *given: Any, starts: Tensor | None = None, **state: Any) -> Self:
+        model = super().from_saved_state(*given, **state)
+        model._starts = starts
+        return model
 
     def _hidden(self, width: int, depth: int = 2) -> list[Any]:
         if self.hidden is None:
@@ -154,6 +171,7 @@ class Boltzmann(Generative):
         return classifier.head(self._features(classifier.machines, rows))
 
     def _train(self, data: TensorData) -> None:
+        self._starts = None
         self._train_density(data.whole.x)
         if self.layout.targets:
             self._tune(data)
@@ -176,8 +194,20 @@ class Boltzmann(Generative):
         """Train for a `share` of the epochs, at `pace` times the learning rate."""
         data = TensorData(rows, rows)
         rate = self.learning_rate or min(0.03, 0.15 / math.sqrt(max(contrast.layers.sizes[1:])))
-        steps = self._steps(data, [contrast.theta], math.ceil(share * self._epochs(data)))
-        contrast.run(steps, pace * rate, self.sweeps, self.persistent, self._stream("contrast"))
+        epochs, generator = math.ceil(share * self._epochs(data)), self._stream("contrast")
+        start = copy.deepcopy(contrast.layers.state_dict())
+
+        def run(weighted: bool) -> None:
+            steps = self._steps(data, [contrast.theta], epochs)
+            contrast.run(steps, pace * rate, self.sweeps, self.persistent, generator, weighted)
+
+        if self._starts is None:  # Once one layer is stuck, those after it will be.
+            run(weighted=False)
+            if not (self.persistent and contrast.survey(rows, 256, generator).misjudged):
+                return
+            contrast.layers.load_state_dict(start)
+        run(weighted=True)
+        self._starts = contrast.survey(rows, 1024, generator).odd_draws(generator)
 
     def _tune(self, data: TensorData) -> None:
         def objective(batch: Batch, generator: torch.Generator, fraction: float) -> Tensor:

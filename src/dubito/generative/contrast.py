@@ -11,9 +11,11 @@ from dubito.core.training import Adam, Step
 from dubito.generative.ascent import flattened
 from dubito.generative.bits import are_bits, draw_bits
 from dubito.generative.layers import Layers
+from dubito.generative.stuck import Sweep, weighted_sweep
 
 _PRIOR_PRECISION = 2.0  # of each weight, which keeps few rows from being learned by heart
 _LEAST_DECAY = 1e-4  # small weights keep the chains moving
+_MOST_WEIGHTED = 512  # rows, and as many chains: weighing them costs the square of their number
 
 
 @final
@@ -50,7 +52,9 @@ class Contrast:
         sweeps: int,
         persistent: bool,
         generator: torch.Generator,
+        weighted: bool = False,
     ) -> None:
+        """With `weighted`, importance weights make up for chains that cannot change cluster."""
         adam, grad = Adam(self.theta, self.theta.new_tensor(rate)), torch.empty_like(self.theta)
         pieces = grad.split([parameter.numel() for parameter in (*self.weights, *self.biases)])
         chains: list[Tensor] = []
@@ -61,11 +65,33 @@ class Contrast:
                 chains = [rows, *(draw_bits(mean, generator) for mean in seen[1:])]
             for _ in range(sweeps):
                 dreamt = self._sweep(chains, generator)
-            self._gradient(seen, dreamt, pieces)
+            shares = None
+            if weighted:
+                dreamt, shares = self._weighted(seen, chains, generator)
+            self._gradient(seen, dreamt, shares, pieces)
             # The step is in centred weights, which leave the logits at the offsets alone.
             self._add_pulls(1)
             adam.climb(grad, step)
             self._add_pulls(-1)
+
+    def survey(self, rows: Tensor, count: int, generator: torch.Generator) -> Sweep:
+        """A weighted sweep from `count` of the rows."""
+        chosen = torch.randint(len(rows), (count,), generator=generator, device=rows.device)
+        seen = self._posterior(draw_bits(rows[chosen], generator), generator)
+        states = [draw_bits(mean, generator) for mean in seen]
+        return weighted_sweep(self.layers, self.gains, states, generator)
+
+    def _weighted(
+        self, seen: list[Tensor], chains: list[Tensor], generator: torch.Generator
+    ) -> tuple[list[Tensor], Tensor]:
+        """A sweep from both the data and the chains, with each draw's share of the model."""
+        fresh = [draw_bits(mean[:_MOST_WEIGHTED], generator) for mean in seen]
+        pairs = zip(fresh, chains, strict=True)
+        states = [torch.cat([new, old[:_MOST_WEIGHTED]]) for new, old in pairs]
+        sweep = weighted_sweep(self.layers, self.gains, states, generator)
+        # Tempered while they are far apart, or one draw would stand for the whole model.
+        spread = sweep.log_weights[: len(fresh[0])].std(correction=0)
+        return sweep.means, (sweep.log_weights / (spread / 2).clamp_min(1)).softmax(0)
 
     def _posterior(self, rows: Tensor, generator: torch.Generator) -> list[Tensor]:
         """Mean field, then Gibbs sweeps with the rows held fixed. Mean field alone leaves out the
@@ -90,11 +116,19 @@ class Contrast:
             states[layer] = draw_bits(means[layer], generator)
         return means
 
-    def _gradient(self, seen: list[Tensor], dreamt: list[Tensor], pieces: Sequence[Tensor]) -> None:
+    def _gradient(
+        self,
+        seen: list[Tensor],
+        dreamt: list[Tensor],
+        shares: Tensor | None,
+        pieces: Sequence[Tensor],
+    ) -> None:
         """Correlations in the data less those in the chains, as one product over both."""
         count, chains = len(seen[0]), len(dreamt[0])
         signs = seen[0].new_full((count + chains,), -1 / chains)
         signs[:count] = 1 / count
+        if shares is not None:
+            signs[count:] = -shares
         centered = []
         for layer, offset in enumerate(self.offsets):
             offset.lerp_(seen[layer].mean(0), 0.05)

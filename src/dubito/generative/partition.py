@@ -82,6 +82,13 @@ class Halves:
         values = 4 * (self.units + len(self.smaller.other_biases))
         return float(in_blocks(block, numbers, values=values).logsumexp(0))
 
+    def swept(self, odd: Tensor, steps: int, generator: torch.Generator) -> Tensor:
+        """Visible states, after Gibbs sweeps from states of the odd half."""
+        for _ in range(steps):
+            even = Bits(self.odd.field(odd)).sample(generator)
+            odd = Bits(self.even.field(even)).sample(generator)
+        return even[:, : len(self.base)]
+
     def annealed(
         self, chains: int, steps: int, generator: torch.Generator, progress: bool | None
     ) -> tuple[Tensor, Tensor]:
