@@ -8,6 +8,7 @@ from torch.distributions import Categorical, MixtureSameFamily, MultivariateNorm
 
 from dubito.core.flows import Coupling
 from dubito.generative import EnergyModel, Flow, ScoreModel
+from dubito.generative.couplings import Couplings
 
 GENERATOR = torch.Generator().manual_seed(0)
 WEIGHTS, CENTERS = torch.tensor([0.25, 0.75]), torch.tensor([[-3.0, 0.0], [2.0, 2.0]])
@@ -148,3 +149,15 @@ def test_a_score_model_finds_noisy_scores_and_the_modes_weights(score_model):
     samples = model.sample(3000, steps=100)
     assert left_share(samples) == pytest.approx(0.25, abs=0.03)
     assert float(samples[samples[:, 0] > -0.5].std(0).mean()) == pytest.approx(0.7, abs=0.07)
+
+
+@pytest.mark.parametrize("width", [2, 5])
+def test_a_flow_answers_as_the_couplings_that_it_last_trained(width):
+    x = torch.randn(300, width, generator=torch.Generator().manual_seed(0)).double().exp()
+    model = Flow(depth=3, epochs=4, learning_rate=0.02)
+    model.fit(-x).log_prob(x)
+    values, rows = model.fit(x).log_prob(x), model.layout.read(x)
+    torch.testing.assert_close(values, model.parts.log_prob(rows) - model.layout.log_volume)
+    noise = model.parts(rows)[0]
+    assert (noise - rows).abs().max() > 0.1
+    torch.testing.assert_close(Couplings(model.parts.transforms).inverse(noise), rows)

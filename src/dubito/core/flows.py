@@ -78,7 +78,7 @@ class Coupling(nn.Module):
         limit: float = 3.0,
     ) -> None:
         super().__init__()
-        self.limit = limit
+        self.odd, self.limit = odd, limit
         self.register_buffer("moved", torch.arange(size) % 2 == odd, persistent=False)
         self.inner_weight = _random(generator, hidden, size)
         self.inner_bias = _random(generator, hidden)

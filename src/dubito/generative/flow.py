@@ -12,6 +12,7 @@ from dubito.core.errors import check_count, require_count
 from dubito.core.flows import Chain, Planar, couplings
 from dubito.core.randomness import normal_like, stream
 from dubito.core.storage import saved
+from dubito.generative.couplings import Couplings
 from dubito.generative.model import Generative
 from dubito.generative.networks import default_width, in_blocks, trainable_copy
 
@@ -38,6 +39,7 @@ class Flow(Generative):
         super().__post_init__()
         require_count("depth", self.depth, least=2)
         check_count("hidden", self.hidden)
+        self._folded: Couplings | None = None
         if self.transform is not None and not hasattr(self.transform, "inverse"):
             raise TypeError(
                 f"The transform, a {type(self.transform).__name__}, has no `inverse`. Add one."
@@ -50,8 +52,14 @@ class Flow(Generative):
     def log_prob(self, x: Any) -> Tensor:
         """The exact log density of each row."""
         rows = self.layout.read(x)
-        values = in_blocks(self.parts.log_prob, rows, values=self._values)
-        return values - self.layout.log_volume
+        chain = self._couplings() or self.parts
+
+        def block(rows: Tensor) -> Tensor:
+            z, log_determinant = chain(rows)
+            return log_determinant.sub(z.square().sum(1), alpha=0.5)
+
+        constant = self.layout.log_volume + self.layout.width * math.log(2 * math.pi) / 2
+        return in_blocks(block, rows, values=self._values) - constant
 
     def sample(self, n: int, seed: int = 0) -> Tensor:
         """`n` new rows, the same for the same `seed`."""
@@ -59,6 +67,8 @@ class Flow(Generative):
         return self.layout.written(in_blocks(self._inverse, z, values=self._values))
 
     def _inverse(self, z: Tensor) -> Tensor:
+        if ready := self._couplings():
+            return ready.inverse(z)
         if self._one_column:
             low, high = torch.full_like(z, -1e4), torch.full_like(z, 1e4)
             for _ in range(math.ceil(math.log2(2e4 / torch.finfo(z.dtype).eps))):
@@ -66,9 +76,13 @@ class Flow(Generative):
                 below = self.parts(middle)[0] < z
                 low, high = middle.where(below, low), high.where(below, middle)
             return low
-        for transform in reversed(self.parts.transforms):
-            z = transform.inverse(z)[0]
-        return z
+        return self.parts.transforms[0].inverse(z)[0]
+
+    def _couplings(self) -> Couplings | None:
+        """The ready couplings, if they are in use, rearranged once for each fit."""
+        if self._folded is None and self.transform is None and not self._one_column:
+            self._folded = Couplings(self.parts.transforms)
+        return self._folded
 
     @property
     def _one_column(self) -> bool:
@@ -76,7 +90,7 @@ class Flow(Generative):
         return self.transform is None and self.layout.width == 1
 
     def _build(self) -> nn.Module:
-        width, generator = self.layout.width, stream(self.seed, "weights")
+        width, generator, self._folded = self.layout.width, stream(self.seed, "weights"), None
         if self.transform is not None:
             return Chain(
                 [_checked(trainable_copy(self.transform).to(self.layout.gap), self._zeros(3))]
