@@ -180,3 +180,41 @@ def test_densities_feed_the_detector(kind):
     detector = dubito.ood.DensityDetector.fit(model, x[1000:1250])
     assert detector(x[1250:]).float().mean() < 0.05 + 4 * (2 * 0.05 / 250) ** 0.5
     assert detector(odd).float().mean() > 0.7
+
+
+@pytest.mark.parametrize("kind", [VAE, Flow, generative.EnergyModel, ScoreModel])
+def test_constant_columns_stay_constant_and_wild_rows_get_a_number(kind, tmp_path):
+    x = torch.randn(40, 3, generator=torch.Generator().manual_seed(0)) / 1000
+    x[:, 1] = 0.002
+    dubito.save(fitted(kind, x), tmp_path / "model")
+    model = dubito.load(tmp_path / "model")
+    samples = model.sample(20, **({} if kind in (VAE, Flow) else {"steps": 10}))
+    assert (samples == x[0]).all(0).tolist() == [False, True, False]
+    assert answer(model, torch.tensor([[1e37, 0, -1e37]])) < -1e6
+
+
+def test_large_whole_numbers_keep_their_digits():
+    x = torch.randint(20, (200, 2), generator=torch.Generator().manual_seed(0))
+    late = x + 1_700_000_000
+    torch.testing.assert_close(
+        answer(fitted(Flow, late), late), answer(fitted(Flow, x.double()), x)
+    )
+
+
+def test_a_network_may_hold_its_channels_last():
+    images = torch.randn(20, 2, 4, 4, generator=torch.Generator().manual_seed(0))
+    network = nn.Sequential(nn.Conv2d(2, 3, 3), nn.SiLU(), nn.Flatten(), nn.Linear(12, 1))
+    first, last = (
+        generative.EnergyModel(network=network.to(memory_format=order), epochs=2)
+        .fit(images)
+        .score(images)
+        for order in (torch.contiguous_format, torch.channels_last)
+    )
+    torch.testing.assert_close(first, last)
+
+
+def test_networks_that_do_not_suit_an_autoencoder_are_named():
+    with pytest.raises(TypeError, match="encoder gives a tuple, but must give one tensor"):
+        VAE(encoder=nn.GRU(3, 2, batch_first=True)).fit(X)
+    with pytest.raises(ValueError, match="decoder was given latents=3"):
+        VAE(decoder=nn.Linear(5, 6)).fit(X)

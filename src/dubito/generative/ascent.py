@@ -80,6 +80,6 @@ class _Record:
 
 def flattened(parameters: list[nn.Parameter]) -> Tensor:
     """One vector, of which the parameters become views."""
-    theta = nn.utils.parameters_to_vector(parameters).detach()
+    theta = torch.cat([parameter.detach().reshape(-1) for parameter in parameters])
     nn.utils.vector_to_parameters(theta, parameters)
     return theta

@@ -8,15 +8,16 @@ from typing import Any, final
 import torch
 from torch import Tensor
 
-from dubito.core.inputs import as_tensor, check_columns, column_names
+from dubito.core.inputs import check_columns, column_names
 from dubito.core.randomness import stream
 from dubito.core.rows import as_rows
 from dubito.core.storage import saved
 from dubito.generative.bits import are_bits, are_chances, uniform_like
-from dubito.generative.reading import gathered
+from dubito.generative.reading import exact
 from dubito.generative.whitening import MOST_VALUES, Whitening
 
 _GAP_ROWS = 4096
+_FARTHEST = 1e12  # standard deviations, past which single precision would overflow into NaN
 
 
 @saved
@@ -34,24 +35,32 @@ class Layout:
     gap: Tensor  # the least between a column's values, standardised; of the model's type
     targets: int = 0  # how many classes or labels go with a row
     whitening: Whitening | None = None
+    constant: Tensor | None = None  # which columns of real numbers never varied, if any
 
     @classmethod
     def of(cls, x: Any, support: str, like: Tensor | None, targets: int) -> "Layout":
         """The model takes the device and type of `like`, or else those of the data."""
-        tensor = as_tensor(x, "data")
+        tensor = exact(x)
         rows = as_rows(tensor, "data", least=2)
         like = rows if like is None else like
         mean = rows.mean(0).double()
         scale, gap = torch.ones_like(mean), torch.ones_like(mean)
+        constant = None
         if support == "real":
             spread, mean = torch.std_mean(rows.double(), 0)
-            scale = spread.where(spread > 1e-12 * mean.abs(), 1.0)
+            still = spread <= 1e-12 * mean.abs()
+            scale, constant = (
+                spread.masked_fill(still, 1.0),
+                still.to(like.device) if still.any() else None,
+            )
             chosen = torch.randperm(len(rows), generator=stream(0, "gap"))[:_GAP_ROWS]
             gaps = rows[chosen].double().sort(0).values.diff(dim=0) / scale
             gap = gaps.where(gaps > 0, math.inf).amin(0).nan_to_num(posinf=1.0)
         device, dtype = like.device, torch.promote_types(like.dtype, torch.float32)
         units = mean.to(device), scale.to(device), gap.to(device, dtype)
-        return cls(support, tuple(tensor.shape[1:]), column_names(x), *units, targets)
+        return cls(
+            support, tuple(tensor.shape[1:]), column_names(x), *units, targets, constant=constant
+        )
 
     def whitened(self, rows: Tensor, held: Tensor) -> "Layout":
         """With a whitening, from two sets of standardised rows in random order."""
@@ -72,7 +81,7 @@ class Layout:
     def read(self, x: Any, shades: bool = False) -> Tensor:
         """Checked rows (rows, width). With `shades`, a bit may be given as its chance of a one."""
         check_columns(x, self.columns)
-        tensor = as_tensor(gathered(x), "data")
+        tensor = exact(x)
         rows = as_rows(tensor, "data", columns=self.width).to(self.gap.device)
         given, fitted = ([n for n in shape if n > 1] for shape in (tensor.shape[1:], self.shape))
         if len(given) > 1 and len(fitted) > 1 and given != fitted:
@@ -81,7 +90,8 @@ class Layout:
                 f"{self.shape}. Put the axes in that order."
             )
         if self.support == "real":
-            return self._turned((rows - self.mean).div_(self.scale).to(self.gap), -0.5)
+            rows = (rows - self.mean).div_(self.scale).clamp_(-_FARTHEST, _FARTHEST)
+            return self._turned(rows.to(self.gap), -0.5)
         if self.support == "counts":
             refuse(rows, (rows < 0) | (rows != rows.round()), "whole numbers from 0 up")
         elif self.support == "binary" and shades and not are_chances(rows):
@@ -97,7 +107,8 @@ class Layout:
     def written(self, rows: Tensor) -> Tensor:
         """Flat rows (..., width) in the user's shape and units."""
         if self.support == "real":
-            rows = torch.addcmul(self.mean, self._turned(rows, 0.5), self.scale).to(rows)
+            scale = self.scale if self.constant is None else self.scale * ~self.constant
+            rows = torch.addcmul(self.mean, self._turned(rows, 0.5), scale).to(rows)
         return rows.reshape(*rows.shape[:-1], *self.shape)
 
     def written_gradient(self, gradient: Tensor) -> Tensor:

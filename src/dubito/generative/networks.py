@@ -51,7 +51,16 @@ def trainable_copy(network: nn.Module) -> nn.Module:
 
 
 def output_size(network: nn.Module, example: Inputs, name: str) -> int:
-    trace = Network(network, "all").trace(example)
+    def check(module: nn.Module, inputs: Any, outputs: Any) -> None:
+        if not isinstance(outputs, Tensor):
+            raise TypeError(
+                f"The {name} gives a {type(outputs).__name__}, but must give one tensor. "
+                "Join its outputs with torch.cat([...], 1), or pick one."
+            )
+
+    watched = private_copy(network)
+    watched.register_forward_hook(check)
+    trace = Network(watched, "all").trace(example)
     if any(word in (trace.last_operation or "") for word in ("sigmoid", "softmax")):
         raise ValueError(
             f"The {name} ends in a {trace.last_operation}, but its outputs must be unbounded, as "

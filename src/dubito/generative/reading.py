@@ -7,12 +7,22 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from dubito.core.data import as_data, input_batches
+from dubito.core.inputs import as_tensor
 from dubito.core.randomness import borrowed_global_state
 
 
 def gathered(x: Any) -> Any:
     """The inputs of a `Dataset` or `DataLoader` as one tensor, and anything else as it is."""
     return _joined(list(input_batches(x))) if isinstance(x, Dataset | DataLoader) else x
+
+
+def exact(x: Any) -> Tensor:
+    """The rows as a tensor. Whole numbers that single precision would round become doubles."""
+    tensor = as_tensor(gathered(x), "data")
+    if tensor.is_floating_point() or tensor.element_size() < 4:
+        return tensor
+    doubles = tensor.double()
+    return doubles if (doubles.abs() > 2**24).any() else tensor
 
 
 def labelled(x: Any, y: Any) -> tuple[Any, Any]:

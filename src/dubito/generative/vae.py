@@ -26,7 +26,7 @@ from dubito.generative.networks import (
     output_size,
     with_gradient,
 )
-from dubito.generative.reading import gathered
+from dubito.generative.reading import exact, gathered
 from dubito.likelihoods.poisson import Counts
 from dubito.nn import MLP
 
@@ -103,7 +103,7 @@ class VAE(Generative):
         require_count("draws", draws)
         layout, generator = self.layout, self._stream("impute", seed)
         check_columns(x, layout.columns)
-        given = as_tensor(x, "data").to(layout.gap.device)
+        given = exact(as_tensor(x, "data")).to(layout.gap.device)
         filled = as_rows(given.masked_fill(given.isnan(), 0), "data", columns=layout.width)
         known = ~given.isnan().reshape(filled.shape)
         rows = layout.read(filled.view_as(given)) * known
@@ -144,7 +144,10 @@ class VAE(Generative):
             if layout.support in starts:
                 decoder.layers[-1].bias.data.copy_(starts[layout.support])
         else:
-            decoder = adopted(self.decoder, self._zeros(2, size), layout.width, "decoder")
+            try:
+                decoder = adopted(self.decoder, self._zeros(2, size), layout.width, "decoder")
+            except ValueError as error:
+                raise ValueError(f"{error} The decoder was given latents={size}.") from error
         generator = stream(self.seed, "weights")
         return Parts(
             encoder=encoder,
