@@ -71,6 +71,7 @@ class Search:
 
     def climb(self, variances: Array, own: Array | None) -> tuple[Solution, em.Convergence]:
         """The variances marked `own` move alone, and the rest by one factor. With None, none do."""
+        near = False
 
         def step(now: Solution) -> tuple[float, Callable[[], Solution]]:
             def update() -> Solution:
@@ -89,7 +90,6 @@ class Search:
             height = self._objective(now)
             return height, update
 
-        near = False
         noise = self.noise_std**2 if self.noise_std else self.total / 10
         start = self.design.solve(variances, noise)
         return em.climb(step, start, self.max_iter, self.tol, self.rows)
