@@ -117,6 +117,16 @@ def whiten(factor: Tensor, values: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(factor, values, upper=False)
 
 
+def explained_variances(factor: Tensor, cross: Tensor) -> Tensor:
+    """The diagonal of cross (L Lᵀ)⁻¹ crossᵀ."""
+    tracked = factor.requires_grad or cross.requires_grad
+    if tracked or torch.get_num_threads() > 1 or len(cross) < 64 or not _by_scipy(factor):
+        return torch.linalg.vector_norm(whiten(factor, cross.T), dim=0).square()
+    with one_scipy_thread():
+        white = blas.dtrsm(1.0, factor.numpy().T, cross.numpy().T, trans_a=1)
+    return torch.from_numpy(np.einsum("ij,ij->j", white, white))
+
+
 def solve(factor: Tensor, values: Tensor) -> Tensor:
     """(L Lᵀ)⁻¹ values, without the copy of L that `torch.cholesky_solve` makes."""
     return torch.linalg.solve_triangular(factor.mT, whiten(factor, values), upper=True)
@@ -133,6 +143,16 @@ def inducing_matrix(kernel: Kernel, points: Tensor) -> Tensor:
     """With the jitter that points free to meet each other need."""
     matrix = kernel.matrix(points, points)
     return matrix + torch.diag(_INDUCING_JITTER * matrix.diagonal() + 1e-200)
+
+
+def greedy_cholesky(matrix: Tensor, rank: int, enough: float) -> Tensor:
+    """The features of `pivoted_cholesky` in one call, for a small stored matrix. Each pivot is the
+    row with the most variance left, which does no harm where most rows can be pivots."""
+    values = matrix.cpu().numpy()
+    with one_scipy_thread():
+        upper, order, found, _ = lapack.dpstrf(values.T, max(enough, 1e-11 * values.max()))
+    features = np.triu(upper[: min(rank, max(found, 1))])[:, order.argsort()]
+    return torch.from_numpy(features.T).to(matrix.device)
 
 
 def pivoted_cholesky(

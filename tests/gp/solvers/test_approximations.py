@@ -6,6 +6,7 @@ import torch
 
 from dubito import gp, likelihoods
 from dubito.gp import fitting, kernels
+from dubito.gp.factors import greedy_cholesky
 from dubito.gp.problem import Problem
 from dubito.gp.solvers import collapsed, operators
 from dubito.gp.solvers.bases import FourierBasis, InducingBasis
@@ -216,3 +217,14 @@ def test_points_that_are_given_stay_where_they_are(solver):
     points, brief = waves(6, seed=1)[0], {"epochs": 3} if solver is gp.Variational else {}
     posterior = gp.fit(*waves(40), method=solver(inducing=points, **brief))
     np.testing.assert_array_equal(posterior.latent.basis.points, points)
+
+
+@pytest.mark.parametrize("rank", [30, 60])
+def test_a_greedy_factor_never_exceeds_its_matrix(rank):
+    x = torch.from_numpy(waves(60)[0])
+    matrix = kernels.Matern()(torch.cat([x[:50], x[:10]]))  # singular
+    features = greedy_cholesky(matrix, rank, 0.0)
+    left = torch.linalg.eigvalsh(matrix - features @ features.T)
+    assert features.shape == (60, min(rank, 50))
+    assert left.min() > -1e-12
+    assert (left.max() < 1e-10) == (rank == 60)

@@ -159,3 +159,10 @@ def test_a_saved_process_that_is_too_large_opens_and_is_refused_at_first_use(tmp
         loaded.predict(many[:1])
     with pytest.raises(ValueError, match="for each of its rows"):
         dataclasses.replace(latent, y=many[:3])
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_many_new_rows_get_the_same_variances_from_either_library(threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    (x, y), (new, _) = waves(200), waves(100, 1)
+    assert_matches(given(x, y).predict(new), *dense(x, y, new)[:2], 1e-8)

@@ -13,6 +13,7 @@ from dubito.core.posterior import Evidence
 from dubito.core.storage import saved
 from dubito.gp.factors import (
     cross_matrix,
+    explained_variances,
     factorize,
     less_gram,
     lower_triangle,
@@ -111,7 +112,7 @@ class ExactLatent(Latent):
 
     def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
         cross = cross_matrix(self.kernel, x, self.x)
-        explained = torch.linalg.vector_norm(whiten(self.factor, cross.T), dim=0).square()
+        explained = explained_variances(self.factor, cross)
         return cross @ self.alpha, (self.kernel.diagonal(x) - explained)[:, None]
 
     def paths(self, n: int, seed: int) -> Paths:

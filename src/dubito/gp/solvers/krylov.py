@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from dubito.core.randomness import stream
-from dubito.gp.factors import pivoted_cholesky, root, whiten
+from dubito.gp.factors import greedy_cholesky, pivoted_cholesky, root, whiten
 from dubito.gp.kernels import Kernel
 from dubito.gp.paths import normal
-from dubito.gp.solvers.operators import Operator
+from dubito.gp.solvers.operators import Operator, RowOperator
 
 _PRECONDITIONER_VALUES = 2**26
+_GREEDY_ROWS = 1000
 
 
 class Solution(NamedTuple):
@@ -54,16 +55,20 @@ class System:
     ) -> "System":
         rank = min(rank, max(16, _PRECONDITIONER_VALUES // max(len(noise), len(operator.anchors))))
         enough = float(noise.min()) / len(noise)
-        _, features = pivoted_cholesky(
-            kernel, operator.anchors, rank, stream(seed, "pivots"), enough
-        )
+        anchors, prepared = operator.anchors, operator.prepare(kernel)
+        if isinstance(operator, RowOperator) and len(anchors) <= min(2 * rank, _GREEDY_ROWS):
+            assert prepared is not None
+            # A rank that covers every row makes the solves exact, at little cost.
+            features = greedy_cholesky(prepared, rank, enough if rank < len(anchors) else 0.0)
+        else:
+            _, features = pivoted_cholesky(kernel, anchors, rank, stream(seed, "pivots"), enough)
         scales = noise.sqrt()[:, None]
         features = operator.gather(features).div_(scales)
         inner = features.T @ features
         inner.diagonal().add_(1)
         factor = root(inner)
         directions = whiten(factor, features.T).T
-        return cls(operator, kernel, operator.prepare(kernel), scales, directions, factor)
+        return cls(operator, kernel, prepared, scales, directions, factor)
 
     def multiply(self, values: Tensor) -> Tensor:
         spread = self.operator.spread(values)
