@@ -14,6 +14,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
 REMOTE, HOST = torch.device("mps", 0), torch.device("cpu")
@@ -167,5 +168,12 @@ class _Sides(TorchFunctionMode):
 def remote_device():
     """Make `REMOTE` usable, and give the count of waits for each line of dubito."""
     waits = Counter()
-    with mock.patch.object(torch, "Generator", _Generator), _Waits(waits), _Sides(waits):
+    # Activation checkpointing would see a tensor's pretended device only when it recomputes.
+    checks = checkpoint._allowed_determinism_checks_to_fns
+    with (
+        mock.patch.object(torch, "Generator", _Generator),
+        mock.patch.dict(checks, default=checks["none"]),
+        _Waits(waits),
+        _Sides(waits),
+    ):
         yield waits

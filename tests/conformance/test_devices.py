@@ -58,9 +58,10 @@ def lasting(method, steps):
 
 
 def repeated_waits(method, name):
-    """The lines that wait more often when 20 steps become 40. Both look for divergence 20 times."""
+    """The lines that wait more often when the steps are doubled. Each phase of either run looks for
+    divergence 20 times, and a learned noise takes two phases."""
     case, counts = specimen(name), []
-    for steps in (20, 40):
+    for steps in (80, 160) if name == "heteroscedastic" else (20, 40):
         with remote_device() as waits:
             fit(lasting(method, steps), case)
         counts.append(waits)
@@ -72,7 +73,8 @@ def repeated_waits(method, name):
 def test_no_step_waits_for_the_device(entry, name):
     waits = repeated_waits(ENTRIES[entry].quick, name)
     # Trajectories are looked at once in 32 leaps, and a head's basis is renewed once in 10 steps.
-    assert not {line: count for line, count in waits.items() if count > 3}
+    most = 12 if name == "heteroscedastic" else 3
+    assert not {line: count for line, count in waits.items() if count > most}
 
 
 @pytest.mark.parametrize("curvature", ["diagonal", "kronecker", "low_rank", "full"])

@@ -43,7 +43,6 @@ def write(program: torch.export.ExportedProgram, prediction: Prediction, path: P
             converted = torch.onnx.export(
                 program,
                 input_names=list(prediction.tensors),
-                output_names=list(prediction.outputs),
                 verbose=False,
                 optimize=False,  # its rewrites take `+ 1e-8` for `+ 0`, and drop it
             )
@@ -51,12 +50,17 @@ def write(program: torch.export.ExportedProgram, prediction: Prediction, path: P
             onnxscript.optimizer.inline(converted.model)
             onnxscript.optimizer.fold_constants(converted.model)
             onnxscript.optimizer.remove_unused_nodes(converted.model)
+            onnxscript.ir.passes.common.OutputFixPass()(
+                converted.model
+            )  # two outputs may be one value
     except torch.onnx.OnnxExporterError as error:
         reason = str(_first_cause(error)).partition(". ")[0]
         raise UnavailableError(
             f"ONNX cannot express the prediction: {reason}. {_INSTEAD}"
         ) from error
     graph = converted.model.graph
+    for value, name in zip(graph.outputs, prediction.outputs, strict=True):
+        value.name = name
     for value in (*graph.inputs, *graph.outputs):
         assert value.shape is not None
         value.shape = type(value.shape)(["rows", *value.shape[1:]])
@@ -74,7 +78,10 @@ def _check(path: Path, prediction: Prediction) -> None:
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
 
     def run(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        values = session.run(None, {name: tensor.cpu().numpy() for name, tensor in tensors.items()})
+        values = session.run(
+            list(prediction.outputs),
+            {name: tensor.cpu().numpy() for name, tensor in tensors.items()},
+        )
         return dict(zip(prediction.outputs, map(torch.from_numpy, values), strict=True))
 
     try:
