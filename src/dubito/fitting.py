@@ -8,7 +8,6 @@ from torch import nn
 
 from dubito.core.checkpoints import Checkpoint
 from dubito.core.checks import checked_device, checked_rows, probe
-from dubito.core.data import as_data
 from dubito.core.errors import check_kind, check_seed
 from dubito.core.identity import identify
 from dubito.core.likelihood import Likelihood
@@ -18,6 +17,7 @@ from dubito.core.network import Network
 from dubito.core.posterior import Posterior
 from dubito.core.prior import Prior
 from dubito.core.randomness import fitting_state
+from dubito.core.sources import as_data
 from dubito.core.team import Team
 from dubito.core.weights import Uncertain
 from dubito.priors import Normal

@@ -12,12 +12,13 @@ from torch import Tensor
 from dubito.calibration.default import LEAST_TO_SPLIT, Calibration, choose_rows
 from dubito.conformal import row_keys
 from dubito.core.backbone import head_inputs
-from dubito.core.data import TensorData, as_data, input_batches
+from dubito.core.data import TensorData
 from dubito.core.errors import check_level
 from dubito.core.inputs import Inputs, check_columns, count_rows
 from dubito.core.posterior import Evidence, NetworkPosterior, Posterior
 from dubito.core.predictive import Predictive
 from dubito.core.randomness import borrowed_global_state
+from dubito.core.sources import as_data, input_batches
 from dubito.core.storage import saved
 from dubito.ood import Detector, OutputDetector
 from dubito.ood.views import Views

@@ -10,7 +10,6 @@ from typing import Any, final
 import torch
 from torch import Tensor
 
-from dubito.core.data import input_batches
 from dubito.core.errors import UnavailableError, check_count
 from dubito.core.forecast import Forecast, MixedForecast, choose_draws
 from dubito.core.inputs import Inputs, count_rows, take_rows
@@ -18,6 +17,7 @@ from dubito.core.likelihood import Likelihood
 from dubito.core.network import Network, pick
 from dubito.core.predictive import Predictive, forecast_blocks
 from dubito.core.randomness import derive
+from dubito.core.sources import input_batches
 from dubito.core.storage import saved
 
 

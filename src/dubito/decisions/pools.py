@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
-from dubito.core.data import input_batches
 from dubito.core.inputs import Inputs, check_columns, count_rows, take_rows
 from dubito.core.posterior import Posterior
 from dubito.core.predictive import BLOCK_VALUES, Predictive
+from dubito.core.sources import input_batches
 from dubito.decisions.acquisition import row_width
 
 _PART_ROWS = 2**16

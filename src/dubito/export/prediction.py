@@ -11,11 +11,11 @@ from torch._export.utils import _compiling_state_context
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dubito.conformal import Sets
-from dubito.core.data import input_batches
 from dubito.core.errors import UnavailableError, check_choice, check_level
 from dubito.core.inputs import Inputs, count_rows, map_inputs, row_tensors, take_rows
 from dubito.core.posterior import Posterior
 from dubito.core.predictive import Predictive
+from dubito.core.sources import input_batches
 
 Named = dict[str, Tensor]
 

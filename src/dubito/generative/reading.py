@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from dubito.core.data import as_data, input_batches
 from dubito.core.inputs import as_tensor
 from dubito.core.randomness import borrowed_global_state
+from dubito.core.sources import as_data, input_batches
 
 
 def gathered(x: Any) -> Any:

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from dubito.core.checks import checked_device
-from dubito.core.data import TensorData, as_data
+from dubito.core.data import TensorData
 from dubito.core.errors import check_kind, check_seed
 from dubito.core.inputs import column_names, map_inputs, row_tensors
 from dubito.core.likelihood import Likelihood
 from dubito.core.randomness import fitting_state
+from dubito.core.sources import as_data
 from dubito.gp.dates import in_days
 from dubito.gp.deep.kernel import NetworkSolver
 from dubito.gp.kernels import Kernel, Matern

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, final
 import torch
 from torch import Tensor
 
-from dubito.core.data import TensorData, as_data, input_batches
+from dubito.core.data import TensorData
 from dubito.core.errors import UnavailableError, check_count, require_count
 from dubito.core.forecast import DerivedForecast, Forecast, MixedForecast
 from dubito.core.gaussian_forecast import GaussianOutputs
@@ -18,6 +18,7 @@ from dubito.core.inputs import Inputs, check_columns, count_rows, map_inputs, ta
 from dubito.core.likelihood import Likelihood, Probe
 from dubito.core.posterior import Evidence, Posterior
 from dubito.core.predictive import Predictive, forecast_blocks
+from dubito.core.sources import as_data, input_batches
 from dubito.core.storage import saved
 from dubito.gp.dates import in_days
 from dubito.gp.kernels import Kernel

@@ -7,8 +7,8 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import dubito
 from dubito import likelihoods, methods, priors
-from dubito.core.data import as_data
 from dubito.core.network import Network
+from dubito.core.sources import as_data
 from dubito.methods.ensembles.ensemble import resampled
 from dubito.methods.ensembles.tangent import Tangent
 from tests.zoo import networks, specimen

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dubito.core.checks import checked_device
-from dubito.core.data import TensorData, as_data, input_batches
+from dubito.core.data import TensorData
 from dubito.core.distributions import Bell
 from dubito.core.errors import check_choice, check_count, check_positive, check_seed, require_count
 from dubito.core.forecast import DrawsForecast, Forecast
@@ -18,6 +18,7 @@ from dubito.core.inputs import as_tensor, check_finite
 from dubito.core.posterior import Posterior
 from dubito.core.predictive import Predictive, forecast_blocks
 from dubito.core.randomness import fitting_state, normal_like, stream
+from dubito.core.sources import as_data, input_batches
 from dubito.core.storage import saved
 from dubito.core.training import Adam, training_steps
 from dubito.gp.kernels import Kernel, SquaredExponential

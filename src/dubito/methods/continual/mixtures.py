@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Any
 
-from dubito.core.data import as_data
 from dubito.core.posterior import MixedPosterior, updated
 from dubito.core.randomness import derive
+from dubito.core.sources import as_data
 
 
 @updated.register

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from dubito.core.backbone import after_backbone
 from dubito.core.checks import checked_rows
-from dubito.core.data import as_data
 from dubito.core.model import SKILLED, Model, Start
 from dubito.core.prior import NormalDensity
 from dubito.core.randomness import borrowed_global_state, derive
+from dubito.core.sources import as_data
 from dubito.priors.inherited import PosteriorPrior
 
 _SMALL_NETWORK = 10**7

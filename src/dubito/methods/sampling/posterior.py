@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from dubito.core.checks import checked_rows
-from dubito.core.data import Batch, as_data
+from dubito.core.data import Batch
 from dubito.core.errors import UnavailableError
 from dubito.core.forecast import Forecast
 from dubito.core.inputs import Inputs
 from dubito.core.model import Model, Start
 from dubito.core.posterior import DrawsPosterior, Evidence
+from dubito.core.sources import as_data
 from dubito.core.storage import saved
 from dubito.methods.sampling.diagnostics import Diagnostics
 from dubito.methods.sampling.leave_one_out import LeaveOneOut

@@ -5,7 +5,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 
 import dubito
-from dubito.core.data import TensorData, as_data
+from dubito.core.data import TensorData
+from dubito.core.sources import as_data
 
 X = torch.randn(100, 3, generator=torch.Generator().manual_seed(0))
 
