@@ -82,7 +82,8 @@ class Bell(Distribution):
 
     @property
     def variance(self) -> Tensor:
-        return self.scale.square() * (1.0 if self.df is None else self.df / (self.df - 2))
+        squares = self.scale.square()
+        return squares if self.df is None else squares * (self.df / (self.df - 2))
 
     def log_prob(self, y: Tensor) -> Tensor:
         squares = ((y - self.location) / self.scale).square()

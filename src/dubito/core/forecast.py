@@ -165,6 +165,8 @@ class DrawsForecast(Forecast):
     def summary(self) -> Summary:
         if isinstance(self.distribution, Labels):
             return _summarize_logits(self.distribution.logits)
+        if self.distribution.shape[0] == 1:
+            return summarize(self.distribution.mean, self.distribution.variance, labels=False)
         parts = [summarize(part.mean, part.variance, labels=False) for part, _ in self._pieces()]
         return Summary(*(torch.cat(each, 1).view(self.shape) for each in zip(*parts, strict=True)))
 

@@ -44,9 +44,10 @@ class Tally:
     ) -> "Tally":
         """From terms (rows, *event, ...), less those of ignored labels."""
         labels = targets.reshape(len(targets), -1).cpu().numpy()
-        known = labels >= 0 if predictive.classes else np.ones(labels.shape, bool)
         flat = terms.flatten(0, targets.ndim - 1).cpu().numpy()
-        return cls(flat if known.all() else flat[known.ravel()], known.sum(1), reduce)
+        if not predictive.classes or (known := labels >= 0).all():
+            return cls(flat, np.broadcast_to(labels.shape[1], len(labels)), reduce)
+        return cls(flat[known.ravel()], known.sum(1), reduce)
 
     @property
     def known(self) -> np.ndarray:

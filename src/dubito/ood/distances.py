@@ -78,7 +78,7 @@ class Mahalanobis:
     @classmethod
     def fit(cls, rows: Any, labels: Any = None) -> "Mahalanobis":
         """From familiar rows. Without labels they count as one class."""
-        values = as_rows(rows, "rows", least=2).double()
+        values = as_rows(rows, "rows", least=2)
         count, width = values.shape
         if width > _WIDEST:
             raise ValueError(
@@ -88,12 +88,20 @@ class Mahalanobis:
         if len(groups) != count:
             raise ValueError(f"Got {count} rows and {len(groups)} labels. Give one for each row.")
         _, index, sizes = groups.to(values.device).unique(return_inverse=True, return_counts=True)
-        center = values.mean(0)
-        values = values - center
-        means = values.new_zeros(len(sizes), width).index_add_(0, index, values) / sizes[:, None]
-        residuals = values - means[index]
-        variances, axes = torch.linalg.eigh(residuals.T @ residuals / count)
-        ridge = 1e-4 * (float(variances.mean()) or float(values.square().mean()) or 1.0)
+        size = max(256, _CHUNK_VALUES // 8 // width)  # in double precision, a few rows at a time
+        parts = list(zip(values.split(size), index.split(size), strict=True))
+        sums = values.new_zeros(len(sizes), width, dtype=torch.float64)
+        for part, own in parts:
+            sums.index_add_(0, own, part.double())
+        center, means = sums.sum(0) / count, sums / sizes[:, None]
+        covariance = sums.new_zeros(width, width)
+        for part, own in parts:
+            residuals = means.index_select(0, own).sub_(part)
+            covariance.addmm_(residuals.T, residuals, alpha=1 / count)
+        variances, axes = torch.linalg.eigh(covariance)
+        means -= center
+        between = float(sizes.to(means) @ means.square().mean(1)) / count
+        ridge = 1e-4 * (float(variances.mean()) or between or 1.0)
         whitening = axes / (variances.clamp_min(0) + ridge).sqrt()
         return cls(center, whitening, means @ whitening)
 
@@ -102,5 +110,9 @@ class Mahalanobis:
         center, whitening, means = (
             tensor.to(values.device) for tensor in (self.center, self.whitening, self.means)
         )
-        parts = values.split(max(64, _CHUNK_VALUES // max(means.shape)))
-        return torch.cat([torch.cdist((p - center) @ whitening, means).amin(1) ** 2 for p in parts])
+        norms, distances = means.square().sum(1), []
+        for part in values.split(max(256, _CHUNK_VALUES // 8 // max(means.shape))):
+            points = part.to(center, copy=True).sub_(center) @ whitening
+            nearest = torch.addmm(norms, points, means.T, alpha=-2).amin(1)
+            distances.append(nearest.add_(points.square_().sum(1)).clamp_min_(0))
+        return torch.cat(distances)
