@@ -82,10 +82,11 @@ def _find(network: Network, x: Inputs) -> tuple[nn.Module, str] | None:
             continue
         if own.shape != outputs.shape:
             given[HEAD] = json.dumps([path, start, outputs.shape[1:]])
-        alone = network.trace(given)
-        seen = [(call.name, call.weights) for call in alone.calls if call.name not in RESHAPES]
+        alone = [call for call in network.trace(given).calls if call.name not in RESHAPES]
+        seen = [(call.name, call.weights) for call in alone]
+        pays = 2 * sum(call.size for call in alone) <= network.trace(x).total
         # Equal values are not enough: a clamp after the head may do nothing to these rows.
-        if seen[-len(wanted) :] == wanted and 2 * alone.total <= network.trace(x).total:
+        if seen[-len(wanted) :] == wanted and pays:
             return entry, given[HEAD]
     return None
 

@@ -52,7 +52,8 @@ class Checkpoint:
         remedy = "Give `checkpoint` the name of a new or empty folder."
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            unfinished = set(folder.glob(".*.partial.safetensors"))
+            # Of a killed write: our temporary file, and the one that safetensors fills first.
+            unfinished = {*folder.glob(".*.partial.safetensors"), *folder.glob(".tmp??????")}
             if marker.exists():
                 found = SavedFile.open(marker).build()
                 if changed := [name for name in identity if found.get(name) != identity[name]]:
