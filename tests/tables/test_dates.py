@@ -86,6 +86,11 @@ def test_a_spreadsheets_days_are_known_by_their_values():
     assert schema.read(new).numbers[:, 0].tolist() == [18431, 18431, 100_000]
 
 
+@pytest.mark.parametrize("name", ["salary", "AnnualIncome", "sale_price", "base pay", "post code"])
+def test_amounts_in_the_range_of_days_stay_numbers(name):
+    assert Schema.infer({name: 38_000 + 37 * np.arange(300)}).describe() == {name: "numbers"}
+
+
 def test_dates_of_which_most_have_lost_their_format():
     table = {"sold": ["45352", "45353", "45354", "2024-03-04"]}
     assert np.diff(Schema.infer(table).read(table).numbers[:, 0]).tolist() == [1, 1, 1]

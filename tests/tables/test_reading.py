@@ -42,7 +42,7 @@ VARIANTS = {
     "names of groups": "When,Size,Size,Where\n" + CLEAN,
     "title as wide as the table": "Sales,by town,draft,not final\n" + CLEAN,
     "comments above": "# one\n# two\n" + CLEAN,
-    "empty rows": CLEAN.replace("Oslo\n", "Oslo\n\n,,,\n  \n") + "\n\n",
+    "empty rows around": CLEAN.replace("town\n", "town\n\n") + ",,,\n\n",
     "trailing columns": CLEAN.replace("\n", ",,\n"),
     "trailing on data only": CLEAN.replace("ch\n", "ch,\n"),
     "leading column": "".join("," + line for line in CLEAN.splitlines(keepends=True)),
@@ -86,11 +86,42 @@ def test_a_variant_reads_as_the_clean_file(tmp_path, variant):
         (CLEAN.replace("Oslo\n", "Oslo\nSubtotal,215980,,\n") + "Total,1465980,,\n", "total"),
         (CLEAN.replace("Oslo\n", "Oslo\nsold,price,area,town\n"), "copy of the header"),
         (CLEAN.replace("town\n", "town\n,$,m²,\n"), "units"),
+        (CLEAN.replace("Oslo\n", "Oslo\n\n,,,\n  \n"), "3 rows .* empty cells"),
+        (GERMAN + "Total;1.465.980;221,75;\n", "total"),
+        (CLEAN + "Median,215000,110.9,#NUM!\n", "total"),
+        (CLEAN + "Total,,,\n", "total"),
     ],
 )
 def test_rows_that_are_no_data_are_left_out_with_a_note(tmp_path, text, note):
     with pytest.warns(UserWarning, match=note):
         assert_is_clean(read_table(write(tmp_path, text)))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "name,land,sales\nShell,UK,380\nBP,UK,240\nEni,IT,130\nTotal,FR,260\n",
+        "quality,area,price\nGood,80,\nPoor,50,\nFine,120,\nAverage,64,\n",
+        "quality,rooms,town\nGood,2,Bern\nPoor,3,Oslo\nFine,4,Bern\nAverage,3,Bern\n",
+        "step,time\nMax,3\nMin,4\nSort,9\nSum,2\n",
+        "resection,age\nTotal,50\nSubtotal,61\nBiopsy,70\nSubtotal,44\nPartial,58\nTotal,39\n",
+    ],
+)
+def test_a_real_row_named_like_a_total_is_kept(tmp_path, text):
+    with pytest.warns(UserWarning, match="Kept"):
+        assert read_table(write(tmp_path, text)).num_rows == text.count("\n") - 1
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "title,score\nUp,\nAlien,\nMission: Impossible,\nJaws,\nHeat,\n",
+        "a,b\n-,-\n1,2\n3,4\n5,6\n",
+        "0,1\n3,4\n0,1\n5,6\n7,7\n",
+    ],
+)
+def test_a_real_row_like_a_note_units_or_the_header_is_kept(tmp_path, text):
+    assert read_table(write(tmp_path, text)).num_rows == text.count("\n") - 1
 
 
 def test_gzip_and_parquet(tmp_path):
@@ -122,7 +153,7 @@ def test_workbook_with_a_cover_a_title_and_a_margin(tmp_path):
     ]:
         sheet.append([None, *row])
     book.save(path := tmp_path / "t.xlsx")
-    with pytest.warns(UserWarning, match="'Data'"):
+    with pytest.warns(UserWarning, match="empty"), pytest.warns(UserWarning, match="'Data'"):
         assert_is_clean(read_table(path))
     assert read_table(path, sheet="Sheet").to_pylist() == [{"Notes": "none", "2024": "yet"}]
     with pytest.raises(ValueError, match=r"no sheet 'Other'.*'Data'"):
@@ -179,6 +210,7 @@ def test_what_a_csv_writer_wrote_is_read_back(tmp_path_factory, rows, delimiter)
         ("t.csv", "a,b\n1,2\n3,4,5\n6,7\n", "line 3 has 3 cells"),
         ("t.csv", 'a,b\n1,2\n3,"x\n4,5\n', "line 3 starts a cell"),
         ("t.csv", 'a,b\n1,"x\n4,"y\n5,6\n', "line 2 starts a cell"),
+        ("t.csv", "a,b\n1,2\n".encode("utf-16-le").decode(), "--encoding utf-16.*utf-16-le"),
         ("t.csv", "", "no rows"),
         ("t.csv", "a,b\n,\n", "no rows"),
         ("t.csv.gz", CLEAN, "Cannot read"),

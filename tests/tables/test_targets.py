@@ -92,6 +92,7 @@ def test_a_few_words_among_numbers_are_named_and_left_out():
         (["0", "1"], False, False),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.NA. in the target")
 def test_when_na_is_a_label(tmp_path, others, in_a_frame, in_a_file):
     labels = [*others, "NA", ""] * 3
     (path := tmp_path / "t.csv").write_text("x,y\n" + "".join(f"1,{y}\n" for y in labels))
@@ -100,6 +101,12 @@ def test_when_na_is_a_label(tmp_path, others, in_a_frame, in_a_file):
         target = read_target(column, "classification")
         assert target.present.tolist() == [True, True, is_label, False] * 3
         assert encode_labels(column, target.classes)[target.present].tolist() == list(target.values)
+
+
+def test_na_as_a_class_of_a_file_gets_a_note(tmp_path):
+    (path := tmp_path / "t.csv").write_text("x,y\n1,AD\n2,CN\n3,NA\n")
+    with pytest.warns(UserWarning, match="'NA' in the target 'y' is read as a class"):
+        read_target(as_frame(read_table(path)).select(["y"]))
 
 
 def test_test_labels_map_onto_the_classes():

@@ -56,6 +56,8 @@ def read_delimited(path: Path, encoding: str, verbatim: Sequence[str] | bool) ->
         head = list(islice(file, 20))
         head += file.readlines(min(_HEAD_SIZE, HEAD_ROWS * max(map(len, head), default=1)))
         large = bool(file.read(1))
+    if head and "\0" in head[0]:  # as in UTF-16 without its mark, which is valid UTF-8
+        raise UnicodeError("its first line holds zero bytes")
     dialect, records = _choose_dialect(head, spaces=".csv" not in path.name.lower())
     index = find_header([record for _, record in records])
     if index is None:

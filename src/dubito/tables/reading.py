@@ -53,7 +53,8 @@ def read_table(
         raise ValueError(
             f"{path} is not text in this encoding ({error}). If it is a table, name its own: "
             "--encoding cp1252 for a CSV file from Excel on Windows, or --encoding utf-16 for its "
-            "Unicode text. Workbooks and compressed files need their usual suffix."
+            "Unicode text (utf-16-le without a byte-order mark). Workbooks and compressed files "
+            "need their usual suffix."
         ) from None
     except (OSError, ValueError, LookupError, pa.ArrowException, fastexcel.FastExcelError) as error:
         reason = str(error).partition("\nContext")[0].strip().rstrip(".")

@@ -37,7 +37,10 @@ _ENTITY = (
 )
 _LABEL_NAME = rf"(.* )?(id|pid|uid|uuid|guid|sku)( \d+)?|id .*|({_ENTITY}) ?(id|key|code)"
 _DATE_NAME = r"^date\b|(?<!to )\bdate$"  # numbers under such a name may be 20240131 or 45322
-_CODE_NAME = r"zip|post|plz|code|fips"
+_NO_DATE_NAME = (  # codes and amounts
+    r"zip|post(al|code)|plz|code|fips|salar|wage|income|price|cost|amount|revenue|balance|mileage"
+    r"|\b(post|pay|earnings|sales|value|usd|eur|gbp|km|miles|population|count)$"
+)
 _RECENT_DAYS = 36_526, 49_310  # the years 2000 to 2034, as a spreadsheet counts them
 _COUNTER_NAME = (
     r"|unnamed( \d+)?|order|index|idx|key|row( ?names?)?|serial|record|obs|(index )?level 0"
@@ -117,7 +120,7 @@ def _as_numbers(column: Frame, words: str, unit: str = "") -> Column | None:
     if counter and len(np.unique(filled)) >= 0.95 * len(filled):
         return DroppedColumn(name, "identifier")
 
-    if whole and not (unit or re.search(_CODE_NAME, words)) and _are_days(column, filled):
+    if whole and not (unit or re.search(_NO_DATE_NAME, words)) and _are_days(column, filled):
         return _as_dates(column, serial=True)
 
     text = is_text(column.column())

@@ -1,6 +1,7 @@
 """The column to predict: numbers or class labels."""
 
 import re
+import warnings
 from dataclasses import dataclass
 from typing import Any, final
 
@@ -148,6 +149,12 @@ def _read_classes(frame: Frame, original: Any) -> tuple[np.ndarray, np.ndarray]:
         raise ValueError(
             f"The target {name!r} has {len(counts):,} different values, and the limit is "
             f"{MAX_CLASSES:,} classes. Check that it is the right column, or merge classes."
+        )
+    if not frame.has_nulls and "NA" in counts:
+        warnings.warn(
+            f"'NA' in the target {name!r} is read as a class, since the other classes look like "
+            "codes. If it means missing, leave those cells empty.",
+            stacklevel=3,
         )
     groups = group_spellings(counts) if is_text(cells) else [[label] for label in counts]
     groups.sort(key=lambda group: group[0])
