@@ -39,6 +39,15 @@ def test_pooled_values_still_inform_and_intervals_stay_honest(tmp_path):
     assert abs(model.predict(new.assign(area="new")) - new["x"]).mean() < 0.5
 
 
+@pytest.mark.parametrize(("rows", "surprise"), [(4000, True), (1000, False)])
+def test_a_new_value_is_unfamiliar_where_training_had_few_lone_ones(rows, surprise):
+    (x, y, _), (new, _, _) = postcodes(rows, 0), postcodes(300, 1)
+    model = dubito.BayesianRegressor(effort="quick").fit(x, y)
+    assert model.schema_.categorical[0].effects is not None
+    assert model.predict_distribution(new).unfamiliar.float().mean() < 0.1
+    assert model.predict_distribution(new.assign(area="new")).unfamiliar.all() == surprise
+
+
 def test_classes():
     (x, y, _), (new, _, mean) = postcodes(3000, 0), postcodes(2000, 1)
     model = dubito.BayesianClassifier(effort="quick").fit(x, y > 0)

@@ -109,6 +109,13 @@ def test_na_as_a_class_of_a_file_gets_a_note(tmp_path):
         read_target(as_frame(read_table(path)).select(["y"]))
 
 
+@pytest.mark.filterwarnings("ignore:.NA. in the target")
+def test_two_spellings_of_an_accent_do_not_make_na_a_gap(tmp_path):
+    text = "x,y\n1,EU\n2,NA\n3,R\u00e9union\n4,Re\u0301union\n"
+    (path := tmp_path / "t.csv").write_text(text, encoding="utf-8")
+    assert read_target(as_frame(read_table(path)).select(["y"])).present.all()
+
+
 def test_test_labels_map_onto_the_classes():
     assert encode_labels([" CAT", "dog", "NA"], np.array(["cat", "dog"])).tolist() == [0, 1, -1]
     assert encode_labels(["2.0", "10"], np.array([2, 10])).tolist() == [0, 1]

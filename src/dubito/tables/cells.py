@@ -64,7 +64,7 @@ def count_labels(column: Frame) -> tuple[dict[Any, int], list, np.ndarray]:
     counts = dict(zip(values, np.bincount(index).tolist(), strict=True))
     words = [v for v in counts if isinstance(v, str) and v.strip().lower() in ("na", "null")]
     if words:
-        others = {str(v).strip() for v in distinct(column.whole().column())[0] if not is_missing(v)}
+        others = {squeeze(v) for v in distinct(column.whole().column())[0] if not is_missing(v)}
         words = [word for word in words if _is_label(word.strip(), others, column.has_nulls)]
     return {v: n for v, n in counts.items() if v in words or not is_missing(v)}, values, index
 
@@ -77,7 +77,7 @@ def _is_label(word: str, others: set[str], has_nulls: bool) -> bool:
     """
     if all(other.lower() in FLAGS or re.fullmatch(r"[-+\d.,]+", other) for other in others):
         return False
-    codes = [other for other in map(squeeze, others) if re.fullmatch("[A-Z]{2,5}", other)]
+    codes = [other for other in others if re.fullmatch("[A-Z]{2,5}", other)]
     among_codes = len(codes) > len(others) / 3 and any(
         len(code) == 2 or code in ("EMEA", "APAC") for code in codes
     )

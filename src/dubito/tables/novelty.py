@@ -14,6 +14,7 @@ from dubito.tables.examples import Examples
 from dubito.tables.features import Features, Scaled
 
 _FALSE_ALARMS = 0.045  # which leaves a little of 5% for new gaps and categories
+_MOST_NEW = 0.01  # the share of rows with a new value, up to which one is a surprise
 _FITTED_ROWS = 20_000
 _MARGIN = 1.5  # times a column's range, past which a value is unfamiliar whatever else is true
 
@@ -27,7 +28,7 @@ class Novelty:
 
     detector: TableDetector
     full_numbers: Tensor  # the columns that had no gaps
-    closed_categories: Tensor  # those with no rare value, so a new one is a surprise (Good 1953)
+    closed_categories: Tensor  # those in which a new value is a surprise
     bounds: Tensor | None = None  # (2, numbers); the detector sees those only after clipping
 
     @classmethod
@@ -36,7 +37,7 @@ class Novelty:
         # With its copy beside it, a row left out would still look perfectly familiar.
         rows = np.unique(features.expand(features.scaled(sample), ramps=False).numpy(), axis=0)
         full = torch.ones(len(features.center), dtype=torch.bool)
-        closed = [not c.rare and min(c.counts) > 1 for c in examples.schema.categorical]
+        closed = [_is_closed(examples, at) for at in range(len(examples.schema.categorical))]
         numbers = examples.cells.numbers
         ends = np.stack([np.fmin.reduce(numbers), np.fmax.reduce(numbers)])
         low, high = features.scaled(Cells(ends, examples.cells.codes[:2]))[0]
@@ -53,3 +54,14 @@ class Novelty:
         if self.bounds is not None:
             odd |= (numbers < self.bounds[0]) | (numbers > self.bounds[1])
         return self.detector(features.expand(scaled, ramps=False)) | odd.any(1) | new.any(1)
+
+
+def _is_closed(examples: Examples, index: int) -> bool:
+    """New values come about as often as training has lone ones (Good 1953)."""
+    column = examples.schema.categorical[index]
+    if column.effects is None:
+        return not column.rare and min(column.counts) > 1
+    # A pooled row's effect is zero where no other fold has its value.
+    effects = examples.cells.numbers[:, examples.schema.number_sources.index(column.name)]
+    lone = (examples.cells.codes[:, index] == len(column.values)) & (effects == 0)
+    return bool(lone.mean() <= _MOST_NEW)
