@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from dubito.core.data import Batch, Data, TensorData
-from dubito.core.inputs import Inputs, count_rows, input_form, take_rows
+from dubito.core.inputs import Inputs, count_rows, input_form, take_rows, two_rows
 from dubito.core.network import HEAD, Network
 from dubito.core.progress import progress_bar
 from dubito.core.randomness import borrowed_global_state
@@ -65,10 +65,10 @@ def after_backbone(network: Network, data: Data, progress: bool | None) -> Data 
 def _find(network: Network, x: Inputs) -> tuple[nn.Module, str] | None:
     """The innermost submodule, or end of a `Sequential`, that does all that the network does from
     its first uncertain weight on: its first layer, and its description."""
-    x, uncertain = take_rows(x, torch.arange(2) % count_rows(x)), {w.name for w in network.layout}
+    x, uncertain = two_rows(x), {w.name for w in network.layout}
     fixed = {name for name, _ in network.module.named_parameters()} - uncertain
-    calls = network.trace(x).calls
-    first = next((i for i, call in enumerate(calls) if call.weights & uncertain), 0)
+    whole = network.trace(x)
+    calls, first = whole.calls, whole.first_use(uncertain)
     if not any(call.weights & fixed for call in calls[:first]):
         return None
     wanted = [(call.name, call.weights) for call in calls[first:] if call.name not in RESHAPES]
@@ -84,7 +84,7 @@ def _find(network: Network, x: Inputs) -> tuple[nn.Module, str] | None:
             given[HEAD] = json.dumps([path, start, outputs.shape[1:]])
         alone = [call for call in network.trace(given).calls if call.name not in RESHAPES]
         seen = [(call.name, call.weights) for call in alone]
-        pays = 2 * sum(call.size for call in alone) <= network.trace(x).total
+        pays = 2 * sum(call.size for call in alone) <= whole.total
         # Equal values are not enough: a clamp after the head may do nothing to these rows.
         if seen[-len(wanted) :] == wanted and pays:
             return entry, given[HEAD]

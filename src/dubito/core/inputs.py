@@ -98,6 +98,11 @@ def take_rows(x: Inputs, rows: slice | Tensor) -> Inputs:
     return map_inputs(lambda tensor: tensor.index_select(0, rows.to(tensor.device)), x)
 
 
+def two_rows(x: Inputs) -> Inputs:
+    """Enough to watch a pass: one row alone would lose its axis to a bare squeeze()."""
+    return take_rows(x, torch.arange(2) % count_rows(x))
+
+
 def check_finite(x: Inputs, name: str, where: str = "") -> None:
     if torch.compiler.is_exporting():  # a graph cannot raise
         return

@@ -1,6 +1,6 @@
 """Layer calls on uncertain weights, caught as they happen, so that no module is ever swapped."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from types import FunctionType
@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from dubito.core.inputs import Inputs, count_rows, take_rows
+from dubito.core.inputs import Inputs, two_rows
 from dubito.core.network import Network
 from dubito.core.randomness import borrowed_global_state
+from dubito.core.tracing import tensors_in
 from dubito.core.weights import Weight
 
 Kind = Literal["linear", "convolution", "transposed_convolution", "embedding", "normalization"]
@@ -134,7 +135,7 @@ class Interception(TorchFunctionMode):
                 self._in_backward = before
         result = func(*args, **kwargs)
         # Reading a shape, or a cast that returns the weight itself, is no use of its values.
-        if self._on_other_use and any(id(t) not in self._weights for t in _tensors([result])):
+        if self._on_other_use and any(id(t) not in self._weights for t in tensors_in(result)):
             self._report([*args, *kwargs.values()])
         return result
 
@@ -165,17 +166,9 @@ class Interception(TorchFunctionMode):
 
     def _report(self, values: Sequence[Any]) -> None:
         if self._on_other_use:
-            for tensor in _tensors(values):
+            for tensor in tensors_in(values):
                 if id(tensor) in self._weights:
                     self._on_other_use(self._weights[id(tensor)])
-
-
-def _tensors(values: Sequence[Any]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _tensors(value)
 
 
 @cache
@@ -221,7 +214,7 @@ def probe_usage(
         usage[weight.name].elsewhere = True
 
     parameters = network.unflatten(network.weights)
-    example = take_rows(x, torch.arange(2) % count_rows(x))
+    example = two_rows(x)
     with (
         torch.no_grad(),
         borrowed_global_state(0, network.device),

@@ -195,8 +195,9 @@ class Model:
     def _targets_out_of_reach(self) -> bool:
         """Whether a given prior was plainly not meant for the targets' units, as Normal(1) is not
         for house prices. A learned noise would then explain everything."""
-        size = float(self.data.targets.double().square().mean().sqrt())
-        if self.likelihood.labels or getattr(self.likelihood, "fixed_scale", None) or size < 100:
+        if self.likelihood.labels or getattr(self.likelihood, "fixed_scale", None):
+            return False
+        if (size := float(self.data.targets.double().square().mean().sqrt())) < 100:
             return False
         draws = self.density.sample(5, stream(0, "reach"))
         outputs = self.network.outputs(draws, self.example).flatten(1)

@@ -16,7 +16,14 @@ from torch import Tensor, nn
 from dubito.core.copying import private_copy, unwrapped
 from dubito.core.dense import dense_draws
 from dubito.core.fingerprint import check_fingerprint, fingerprint
-from dubito.core.inputs import Inputs, count_rows, input_form, map_inputs, row_tensors, take_rows
+from dubito.core.inputs import (
+    Inputs,
+    count_rows,
+    input_form,
+    map_inputs,
+    row_tensors,
+    two_rows,
+)
 from dubito.core.predictive import BLOCK_VALUES
 from dubito.core.randomness import borrowed_global_state
 from dubito.core.shelf import keep_freed_memory
@@ -222,7 +229,7 @@ class Network:
         """What the module computes on inputs like these."""
         key = training, input_form(x)
         if key not in self.shared.traces:
-            example = self.prepare(take_rows(x, torch.arange(2) % count_rows(x)))
+            example = self.prepare(two_rows(x))
             with (
                 torch.no_grad(),
                 borrowed_global_state(0, self.device),
@@ -298,8 +305,8 @@ class Network:
 
     def _varying_calls(self, x: Inputs) -> tuple[Call, ...]:
         """The calls from the first that reads an uncertain weight."""
-        calls, names = self.trace(x).calls, {weight.name for weight in self.layout}
-        return calls[next((i for i, call in enumerate(calls) if call.weights & names), 0) :]
+        seen = self.trace(x)
+        return seen.calls[seen.first_use({weight.name for weight in self.layout}) :]
 
     def for_training(self, x: Inputs) -> "Network":
         """A view whose uncertain weights a posterior will replace, with `statistics` found."""
@@ -316,7 +323,7 @@ class Network:
                 torch.no_grad(),
                 self.bound(self.unflatten(self.weights + noise), trial, training=True),
             ):
-                self.call(take_rows(x, torch.arange(2) % count_rows(x)))
+                self.call(two_rows(x))
             view.statistics = {n: b for n, b in buffers.items() if not torch.equal(b, trial[n])}
         return view
 

@@ -16,7 +16,7 @@ _WIDE_VECTORS = (
 _LEAST_WORK = 2**22  # multiplications, below which the call costs more than it saves
 
 
-def suits_onednn(x: Tensor, weight: Tensor) -> bool:
+def _suits(x: Tensor, weight: Tensor) -> bool:
     wide = _WIDE_VECTORS and x.ndim == 2 and len(x) * weight.numel() >= _LEAST_WORK
     wide = wide and bool(torch.backends.mkldnn.enabled)
     return wide and x.is_cpu and x.dtype == weight.dtype == torch.float32
@@ -24,7 +24,7 @@ def suits_onednn(x: Tensor, weight: Tensor) -> bool:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As `torch.nn.functional.linear`, with derivatives of any order."""
-    if suits_onednn(x, weight):
+    if _suits(x, weight):
         return _Linear.apply(x, weight, bias)
     return functional.linear(x, weight, bias)
 

@@ -37,11 +37,12 @@ _PLAIN_SAMPLERS = (SequentialSampler, RandomSampler)
 class LoadedData(Data):
     """Rows from a `Dataset`, or from anything that gives batches each time it is iterated."""
 
-    def __init__(self, source: Dataset | Iterable[Any], name: str) -> None:
+    def __init__(self, source: Dataset | Iterable[Any], name: str, room: int = 0) -> None:
+        """A first pass of up to `room` bytes is kept for `in_memory`."""
         self.source, self.name = source, name
         self.rows = self._count = 0
         self.sample = []
-        self._kept: list[Batch] = []  # the whole first pass, if it is small
+        self._kept: list[Batch] = []
         targets, stride, size = [], 1, 0
         with borrowed_global_state(0, _CPU):
             for batch in self.batches(64):
@@ -53,7 +54,7 @@ class LoadedData(Data):
                 self._count += 1
                 targets.append(batch.y)
                 size += sum(tensor.nbytes for tensor in row_tensors(batch.x))
-                self._kept.append(batch) if size <= _KEPT_BYTES else self._kept.clear()
+                self._kept.append(batch) if size <= room else self._kept.clear()
         if not self.rows:
             raise ValueError(f"The {name} have no rows.")
         self.batch_size = (
@@ -138,7 +139,7 @@ def as_data(data: Any, name: str = "data") -> Data:
             "Give a DataLoader, or a list of batches."
         )
     if isinstance(data, Dataset | Iterable) and not hasattr(data, "__array__"):
-        loaded = LoadedData(data, name)
+        loaded = LoadedData(data, name, _KEPT_BYTES)
         return loaded.in_memory() or loaded
     raise TypeError(
         f"The {name} must be a pair (x, y), a Dataset or a DataLoader, got {type(data).__name__}."

@@ -1,7 +1,7 @@
 """What a network computes, learned by watching the PyTorch calls of one forward pass."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -42,6 +42,10 @@ class Trace:
     last_matrices: frozenset[str]  # those with no other between them and the output
     # For a plain chain of linear layers and activations: each with its weight's and bias's names.
     chain: tuple[tuple[Layer, str, str | None], ...] | None
+
+    def first_use(self, names: Set[str]) -> int:
+        """The number of the first call that reads one of these parameters, or else zero."""
+        return next((k for k, call in enumerate(self.calls) if call.weights & names), 0)
 
     @property
     def widest(self) -> int:
@@ -100,9 +104,9 @@ class _Recorder(TorchFunctionMode):
         result = func(*args, **kwargs)
         name = getattr(func, "__name__", "")
         name = name if name == "__get__" else name.strip("_")
-        outputs = list(_tensors(result))
+        outputs = list(tensors_in(result))
         if outputs or name not in _QUERIES:
-            self._follow(name, list(_tensors([args, kwargs])), outputs)
+            self._follow(name, list(tensors_in([args, kwargs])), outputs)
             self.tip = result if self._extends_chain(name, args, kwargs, result) else None
         return result
 
@@ -151,9 +155,9 @@ class _Recorder(TorchFunctionMode):
         return True
 
 
-def _tensors(value: Any) -> Iterator[Tensor]:
+def tensors_in(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, list | tuple | dict):
         for part in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(part)
+            yield from tensors_in(part)

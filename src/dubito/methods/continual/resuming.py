@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from numbers import Integral
 from typing import Any, final
 
 import torch
@@ -11,9 +10,10 @@ from torch import Tensor
 
 from dubito.core.backbone import after_backbone
 from dubito.core.checks import checked_rows
+from dubito.core.errors import check_seed
 from dubito.core.model import SKILLED, Model, Start
 from dubito.core.prior import NormalDensity
-from dubito.core.randomness import borrowed_global_state, derive
+from dubito.core.randomness import derive, fitting_state
 from dubito.core.sources import as_data
 from dubito.priors.inherited import PosteriorPrior
 
@@ -43,19 +43,14 @@ def resumed(
     """Inside, the state is as `dubito.fit` leaves it for a method. `noise` is its value, or a
     belief about it."""
     posterior = prior.posterior
-    if not isinstance(seed, Integral | None):
-        raise TypeError(f"seed must be a whole number, got {seed!r}.")
-    seed = derive(posterior.seed, "update") if seed is None else int(seed)
+    seed = derive(posterior.seed, "update") if seed is None else seed
+    check_seed(seed)
     rows = as_data(data)
-    with (
-        torch.inference_mode(False),
-        torch.no_grad(),
-        borrowed_global_state(derive(seed, "global"), posterior.network.device),
-    ):
+    with fitting_state(seed, posterior.network.device):
         network, likelihood = prior.resumed(posterior.network, posterior.likelihood)
         rows = checked_rows(rows, network, likelihood)
         rows = after_backbone(network, rows, progress) or rows
-        parts = network, likelihood, prior, rows, None, seed, progress
+        parts = network, likelihood, prior, rows, None, int(seed), progress
         if isinstance(noise, NormalDensity):
             model: Model = _Resumed(*parts, noise_belief=noise)
             noise = noise.mean[0]

@@ -152,8 +152,7 @@ def batch_rows(
 ) -> int:
     """How many rows to differentiate at a time. `dense` if a block joins all their gradients."""
     trace = network.trace(x)
-    names = {matrix.name for matrix in matrices}
-    first = next((k for k, call in enumerate(trace.calls) if call.weights & names), 0)
+    first = trace.first_use({matrix.name for matrix in matrices})
     values = sum(call.size for call in trace.calls[first:])
     values += directions * count_outputs(network, x)
     for matrix in matrices:
